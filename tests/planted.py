@@ -90,12 +90,13 @@ class Fault(Plugin):
             case "inf":
                 step.after_update.append(lambda: weight.detach().fill_(float("inf")))
             case "stop":
-                os.kill(os.getpid(), signal.SIGTERM)
-                time.sleep(0.2)
+                for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+                    os.kill(os.getpid(), number)
+                    time.sleep(0.2)
             case "stop-twice":
                 for _ in range(2):
                     os.kill(os.getpid(), signal.SIGINT)
-                    time.sleep(0.2)
+                    time.sleep(0.5)
                 time.sleep(100)
 
 
@@ -232,3 +233,22 @@ def deadlocking(ranks, stages, micro_batches):
 
 def forgetful(ranks, stages, micro_batches):
     return [plan[:-1] for plan in backwards_in_reverse(ranks, stages, micro_batches)]
+
+
+class SecondFault(Fault):
+    """A stack takes each plugin once."""
+
+
+class Frozen(Plugin):
+    """Freezes the parameters whose names contain one of its words."""
+
+    class options_model(Options):
+        words: list[str]
+
+    does = ("changes the model",)
+
+    @hookimpl
+    def wrap_model(self, ctx):
+        for entry in ctx.ledger:
+            if any(word in entry.name for word in self.options.words):
+                entry.parameter.requires_grad_(False)

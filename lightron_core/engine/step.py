@@ -190,7 +190,7 @@ def _seed_torch(seed: int, device: torch.device) -> None:
 def _backpropagate(saved: _Pass, gradients: Sequence[Tensor]) -> list[Tensor]:
     outputs = [tensor for tensor in saved.outputs if tensor.is_floating_point()]
     roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
-    if saved.objective is not None:
+    if saved.objective is not None and saved.objective.requires_grad:
         roots.append((saved.objective, torch.ones_like(saved.objective)))
     torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
     inputs = [tensor for tensor in saved.inputs if tensor.requires_grad]

@@ -1,14 +1,18 @@
-"""Seeded draws of stacks, models and batches. LIGHTRON_DRAWS=300 or =300:600 asks for others."""
+"""Seeded draws of stacks, models, options and runs.
+
+LIGHTRON_DRAWS=300 or =300:600 asks for others.
+"""
 
 import math
 import os
 import random
 
 import pytest
-from helpers import SEVEN
+import torch
+from helpers import SEVEN, metrics, stored
 
 from lightron_core.model.spec import FAMILIES
-from lightron_core.testing import assert_equal_to_one_process, tiny_config
+from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
 
 SEEDS = range(*map(int, os.environ.get("LIGHTRON_DRAWS", "24").split(":")))
 MOST_RANKS = 8
@@ -44,6 +48,11 @@ def draw_model(rng, sizes):
         model["attention_bias"] = rng.random() < 0.5
     if family in ("mixtral", "qwen3_moe"):
         model |= {"num_experts": rng.randint(3, 9), "num_experts_per_tok": rng.randint(1, 3)}
+        model["router_aux_loss_coef"] = rng.choice([0.0, 0.1])
+    if family == "qwen3_moe":
+        model |= {"norm_topk_prob": rng.random() < 0.5, "mlp_only_layers": rng.choice([[], [0]])}
+        model["num_hidden_layers"] = max(2, model["num_hidden_layers"])
+    model["pad_token_id"] = rng.choice([None, 0, model["vocab_size"] - 1])
     return family, model
 
 
@@ -62,11 +71,17 @@ def draw_plugins(rng, sizes):
     for extra in (recompute, rng.choice(["ring-collectives", "shm", "planted:NcclRules"])):
         if coin():
             plugins.insert(rng.randint(0, len(plugins)), extra)
-    return ["lora"] * (rng.random() < 0.15) + plugins
+    return plugins
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_drawn_stack_equals_one_process(tmp_path, seed):
+def draw_model_changes(rng):
+    """Plugins that are part of what is computed: adapters, or frozen parts."""
+    parts = ["embed_tokens", "lm_head", "layers.0.", "self_attn", "mlp", "experts", "layernorm"]
+    frozen = {"planted:Frozen": {"words": rng.sample(parts, rng.randint(1, 3))}}
+    return rng.choice([[], [], [], ["lora"], [frozen], [frozen]])
+
+
+def draw_config(folder, seed):
     rng = random.Random(seed)
     sizes = draw_sizes(rng)
     family, model = draw_model(rng, sizes)
@@ -75,11 +90,36 @@ def test_a_drawn_stack_equals_one_process(tmp_path, seed):
         "seq_length": rng.randint(2, 40),
         "global_batch_size": rng.randint(1, 9),
         "micro_batch_size": rng.randint(1, 3),
+        "weight_decay": rng.choice([0, 0.1]),
+        "max_grad_norm": rng.choice([None, 1e-3, 1]),
+        "betas": rng.choice([[0, 0], [0.9, 0.95]]),
     }
-    dataset = {"packing": rng.choice(["concat", "concat", "none"])}
-    plugins = draw_plugins(rng, sizes)
-    print(plugins, family, model, training)
-    config = tiny_config(
-        tmp_path, plugins, family, model_config=model, training=training, dataset=dataset
+    dataset = {"packing": rng.choice(["concat", "whole", "none"]), "num_workers": rng.randint(0, 2)}
+    bias = {"router_bias_rate": rng.choice([0, 0.05])} if "num_experts" in model else {}
+    changes, plugins = draw_model_changes(rng), draw_plugins(rng, sizes)
+    print(changes, plugins, family, model, training, bias)
+    sections = {"model_config": model, "model": bias, "training": training, "dataset": dataset}
+    return tiny_config(folder, changes + plugins, family, **sections), changes
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_drawn_stack_equals_one_process(tmp_path, seed):
+    assert_equal_to_one_process(draw_config(tmp_path, seed)[0])
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_a_drawn_run_is_evaluated_and_resumed_as_by_one_process(tmp_path, seed):
+    config, changes = draw_config(tmp_path, seed)
+    model = {"config": config.model.config | {"vocab_size": 71}}  # which holds the data's ids
+    config = config.changed(model=model, eval={"holdout": 0.1, "interval": 2})
+    alone = config.changed(plugins=changes)
+    unbroken = alone.changed(output_dir=tmp_path / "unbroken")
+    legs = [config, alone] if seed % 8 else [alone, config]
+    for each in (unbroken, legs[0].changed(training={"total_steps": 2}), legs[1]):
+        train(each)
+    for key in ("loss", "grad_norm", "eval_loss"):
+        found, expected = ([line[key] for line in metrics(c, key)] for c in (config, unbroken))
+        assert found == pytest.approx(expected, rel=1e-9, abs=1e-12)
+    torch.testing.assert_close(
+        stored(config.output_dir), stored(unbroken.output_dir), atol=1e-10, rtol=0
     )
-    assert_equal_to_one_process(config)

@@ -84,6 +84,7 @@ AWKWARD = {
     ),
     "split-kv-groups": ("cp-ulysses 4", "mistral", {"num_key_value_heads": 2}),
     "window-across-ring": ("cp-ring 3", "mistral", {}),
+    "no-balance-loss": ("pp 2", "mixtral", {"router_aux_loss_coef": 0.0}),
     "idle-experts": ("ep 3, ddp 3", "mixtral", {"num_experts": 40, "num_experts_per_tok": 1}),
     "experts-on-a-factor": ("cp-ring 2, ep 3, fsdp2 3", "qwen3_moe", {}),
     "head-alone": ("pp: {size: 3, split: [0, 3, 0]}, fsdp2 2", "llama", {}),
