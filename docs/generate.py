@@ -42,6 +42,7 @@ A file with a `distributed` section is translated, and the run prints the YAML t
 | there | here |
 | --- | --- |
 | `tp_size`, `cp_size`, `ep_size`, `pp_size`, `dp_size`, or `TP_SIZE` and so on in the environment | `tp`, `cp-ulysses`, `ep`, `pp`, `fsdp2` |
+| `engine`: `1f1b` or `afab` | `pp`'s `schedule`: `1f1b` or `gpipe` |
 | `model.name` | a random `llama` with that model's sizes and tokenizer |
 | `moe_num_experts` above 1, `moe_topk`, `moe_layer_freq` | `qwen3_moe`, which mixes dense and sparse layers; it adds q/k norms |
 | `gradient_accumulation_steps` | `global_batch_size`: that, times `micro_batch_size`, times `dp_size` |

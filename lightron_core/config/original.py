@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -21,6 +21,7 @@ class _Distributed(Options):
     pp_size: PositiveInt = 1
     cp_size: PositiveInt = 1
     ep_size: PositiveInt = 1
+    engine: Literal["1f1b", "afab"] = "1f1b"
 
 
 class _Model(Options):
@@ -62,7 +63,8 @@ def is_original(values: dict[str, Any]) -> bool:
 def translate(values: dict[str, Any], path: Path) -> dict[str, Any]:
     """The same run in today's keys, which the first rank prints."""
     old = validate(_Original, values, lambda keys: f"{path}: {dotted(keys)}")
-    environment = {k: v for k in _Distributed.model_fields if (v := os.environ.get(k.upper()))}
+    names = [f"{short}_size" for short in _PLUGINS]
+    environment = {name: value for name in names if (value := os.environ.get(name.upper()))}
     sizes = validate(
         _Distributed,
         old.distributed.model_dump() | environment,
@@ -71,10 +73,12 @@ def translate(values: dict[str, Any], path: Path) -> dict[str, Any]:
     training = old.training.model_dump()
     accumulation, max_samples = map(training.pop, ["gradient_accumulation_steps", "max_samples"])
     rows = old.training.micro_batch_size * accumulation * sizes["dp_size"]
+    # "All forward, all backward" is GPipe's schedule.
+    options = {"pp": {"schedule": "gpipe"}} if old.distributed.engine == "afab" else {}
     new = {
         "output_dir": f"runs/{path.stem}",
         "plugins": [
-            {plugin: {"size": size}}
+            {plugin: {"size": size, **options.get(plugin, {})}}
             for short, plugin in _PLUGINS.items()
             if (size := sizes[f"{short}_size"]) > 1
         ],
