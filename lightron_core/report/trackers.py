@@ -1,6 +1,7 @@
 """wandb and TensorBoard. Each has a thread of its own, so neither can stall or stop training."""
 
 import importlib.util
+import netrc
 import os
 import queue
 import secrets
@@ -8,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from lightron_core.config import Config
 from lightron_core.errors import LightronError, first_line
@@ -122,8 +124,14 @@ def _wandb(config: Config, lines: Lines, console: Console) -> None:
 
 def _has_login() -> bool:
     """Looked up here, because wandb would ask for one on the terminal and wait."""
-    from requests.utils import get_netrc_auth
+    import wandb
 
-    host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-    keys = "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"
-    return any(map(os.environ.get, keys)) or bool(get_netrc_auth(host))
+    # The server's address may also come from the settings file that `wandb login --host` writes.
+    settings = wandb.setup().settings
+    if settings.api_key or any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))):
+        return True
+    try:
+        logins = netrc.netrc(Path(os.environ.get("NETRC") or "~/.netrc").expanduser())
+    except (OSError, netrc.NetrcParseError):
+        return False
+    return bool(logins.authenticators(urlsplit(settings.base_url).netloc))  # with its port
