@@ -170,7 +170,7 @@ def test_the_slurm_script_saves_and_requeues(tmp_path):
     )
     write_config(config, recipes / "llama-8b.yaml")
     stand_ins = {
-        "srun": '[ "$1" = --overlap ] && shift; exec "$@"',
+        "srun": 'shift; exec "$@"',
         "scontrol": 'echo 127.0.0.1; echo "$@" >> asked',
     }
     for name, body in stand_ins.items():
