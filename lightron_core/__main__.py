@@ -3,7 +3,10 @@
 import argparse
 import sys
 
-from lightron_core.config import load_config
+from lightron_core.config import Config, load_config
+from lightron_core.config.schema import TrainingOptions
+from lightron_core.errors import LightronError, printable
+from lightron_core.report.streams import protect_streams
 
 
 def main() -> int:
@@ -11,18 +14,30 @@ def main() -> int:
     parser.add_argument("--config", required=True, help="a YAML or JSON file")
     parser.add_argument("overrides", nargs="*", metavar="key.path=value")
     arguments = parser.parse_intermixed_args()
+    protect_streams()
 
     from lightron_core.run.launch import run_guarded
     from lightron_core.run.loop import train
-    from lightron_core.run.world import torchrun_store, world_of
+    from lightron_core.run.world import World, torchrun_store, world_of
 
-    # The config is read once the ranks can talk, so that a mistake in it is shown once.
-    world = world_of(torchrun_store(), quiet=False)
-    return int(
-        run_guarded(
-            world, lambda _: train(world, load_config(arguments.config, arguments.overrides))
-        )
-    )
+    config: Config | LightronError
+    try:
+        config = load_config(arguments.config, arguments.overrides)
+    except LightronError as mistake:
+        config = mistake
+
+    def work(world: World) -> int:
+        if isinstance(config, LightronError):  # raised once the ranks can talk, to be shown once
+            raise config
+        return train(world, config)
+
+    training = config.training if isinstance(config, Config) else TrainingOptions()
+    try:
+        store = torchrun_store(training.hang_timeout)
+    except LightronError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    return int(run_guarded(world_of(store, quiet=False), work))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, first_line
+
+MAX_NESTING = 64
+_MAX_JSON = 64 << 20
 
 
 def _open_zstandard(path: Path) -> Any:
@@ -70,13 +73,33 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
 
 def read_json(path: Path) -> dict[str, Any]:
     with open_text(path) as stream:
-        try:
-            values = json.load(stream)
-        except json.JSONDecodeError as error:
-            raise LightronError(f"{path}:{error.lineno}: {error.msg}.") from None
+        text = stream.read(_MAX_JSON + 1)
+    if len(text) > _MAX_JSON:
+        raise LightronError(f"{path}: larger than the limit of {_MAX_JSON >> 20} MiB.")
+    too_deep = LightronError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels.")
+    try:
+        values = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise LightronError(f"{path}:{error.lineno}: {error.msg}.") from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise LightronError(f"{path}: {first_line(error)}.") from None
+    if is_too_deep(values):
+        raise too_deep
     if not isinstance(values, dict):
         raise LightronError(f"{path}: expected keys and values, found {values!r:.60}.")
     return values
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+        if not level:
+            return False
+    return True
 
 
 def _detect_encoding(path: Path) -> str:
@@ -95,4 +118,10 @@ def _detect_encoding(path: Path) -> str:
 
 def _first_undecodable_line(path: Path, encoding: str | None) -> int:
     with io.TextIOWrapper(open_binary(path), encoding=encoding, errors="replace") as stream:
-        return next((number for number, line in enumerate(stream, 1) if "\ufffd" in line), 1)
+        line = 1
+        while block := stream.read(1 << 20):
+            before, found, _ = block.partition("\ufffd")
+            line += before.count("\n")
+            if found:
+                return line
+    return 1

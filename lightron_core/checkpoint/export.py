@@ -3,7 +3,8 @@
 import json
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -11,8 +12,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lightron_core.checkpoint.folder import Checkpoint, checkpoint_in
-from lightron_core.checkpoint.model_files import as_json
+from lightron_core.checkpoint.folder import Checkpoint, reading_checkpoint
+from lightron_core.checkpoint.model_files import as_json, for_older_readers
 from lightron_core.checkpoint.storage import WEIGHTS, Reader
 from lightron_core.config.schema import PluginChoice
 from lightron_core.engine.stack import Stack
@@ -21,6 +22,7 @@ from lightron_core.model.pretrained import stored_names
 
 DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16", "float64": "F64"}
 _SHARD_BYTES = 5 * 10**9
+_UNFINISHED = ".unfinished"
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,21 @@ def export_run(
     """Export the newest checkpoint of `run`, and return what the user should be told."""
     if dtype not in DTYPES:
         raise LightronError(f"--dtype: found {dtype!r}. {suggest(dtype, DTYPES)}")
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and not (target.is_dir() and _is_empty(target)):
         raise LightronError(f"{target} exists already. Remove it, or name a new or empty folder.")
-    if not (checkpoint := checkpoint_in(run, thorough=True)):
-        raise LightronError(f"{run} is no run folder with checkpoints. Give a config's output_dir.")
+    with reading_checkpoint(run) as checkpoint:
+        if not checkpoint:
+            raise LightronError(
+                f"{run} is no run folder with checkpoints. Give a config's output_dir."
+            )
+        return _export(checkpoint, target, dtype, adapter_only)
+
+
+def _is_empty(folder: Path) -> bool:
+    return all(entry.name in ("lost+found", _UNFINISHED) for entry in folder.iterdir())
+
+
+def _export(checkpoint: Checkpoint, target: Path, dtype: str, adapter_only: bool) -> list[str]:
     export = _gather(checkpoint, adapter_only)
     notes = [f"Exported step {checkpoint.manifest['step']} to {target}."]
     added = {n: export.tensors.pop(n) for n in checkpoint.manifest["added"] if n in export.tensors}
@@ -63,24 +76,35 @@ def export_run(
     if not adapter_only:
         export.files["config.json"] = as_json(config)
 
-    unfinished = target.resolve().with_name(f".{target.resolve().name}.unfinished")
-    try:
-        shutil.rmtree(unfinished, ignore_errors=True)
-        unfinished.mkdir(parents=True)
-        for name, content in export.files.items():
-            (unfinished / name).parent.mkdir(exist_ok=True)
-            (unfinished / name).write_bytes(content)
-        _write_shards(
-            unfinished, export.weights_name, _as_stored(export, config["model_type"]), dtype
-        )
+    with _filling(target) as folder:
+        for name, content in for_older_readers(export.files).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        _write_shards(folder, export.weights_name, _as_stored(export, config["model_type"]), dtype)
         if added:
-            _write_safetensors(unfinished / "lightron_extras.safetensors", added, dtype)
-        unfinished.rename(target.resolve())
+            _write_safetensors(folder / "lightron_extras.safetensors", added, dtype)
+    return notes
+
+
+@contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """A folder to write in, whose files reach `target` only once all of them are whole."""
+    target, existed = target.resolve(), target.exists()
+    # A folder that exists may be a mount point, which cannot be replaced or written beside.
+    folder = target / _UNFINISHED if existed else target.with_name(f".{target.name}{_UNFINISHED}")
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        yield folder
+        if existed:  # the config comes last, since readers take it for a sign of the rest
+            for file in sorted(folder.iterdir(), key=lambda f: f.name.endswith("config.json")):
+                file.rename(target / file.name)
+        else:
+            folder.rename(target)
     except OSError as error:
         raise LightronError(f"{target} cannot be written: {error.strerror}.") from None
     finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
-    return notes
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _gather(checkpoint: Checkpoint, adapter_only: bool) -> Export:
@@ -90,6 +114,8 @@ def _gather(checkpoint: Checkpoint, adapter_only: bool) -> Export:
         for key, shape in sorted(reader.shapes.items())
         if key.startswith(WEIGHTS)
     }
+    if not tensors:
+        raise LightronError(f"the checkpoint {checkpoint.path} has no weights.")
     names = [name for name in manifest["files"] if name.startswith("model/")]
     files = {name.removeprefix("model/"): (checkpoint.path / name).read_bytes() for name in names}
     export = Export(tensors, files, adapter_only, manifest["config"]["model"]["name"])

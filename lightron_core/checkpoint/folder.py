@@ -1,22 +1,32 @@
 """A checkpoint on disk: its manifest and checksums, and its life among a run's others."""
 
+import fcntl
 import json
 import os
 import re
 import shutil
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, printable
 
 FORMAT = 1
 MANIFEST = "lightron.json"
 _UNFINISHED = ".unfinished-"
+_SHAPE = {
+    **dict.fromkeys(["step", "updates"], int),
+    **dict.fromkeys(["layout", "files"], dict),
+    "added": list,
+    "identity": {"model": {"config": dict}, "plugins": dict, "dataset": dict},
+    "config": {"model": {"name": str | None}, "dataset": dict, "training": dict},
+}
 
 
 class Damaged(LightronError):
@@ -35,6 +45,14 @@ def _checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
+def _has_shape(value: Any, shape: Any) -> bool:
+    if not isinstance(shape, dict):
+        return isinstance(value, shape)
+    return isinstance(value, dict) and all(
+        key in value and _has_shape(value[key], inner) for key, inner in shape.items()
+    )
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -47,21 +65,31 @@ class Checkpoint:
     @cached_property
     def manifest(self) -> dict[str, Any]:
         try:
-            stored = json.loads((self.path / MANIFEST).read_bytes())
+            with self._reading(MANIFEST):
+                stored = json.loads((self.path / MANIFEST).read_bytes())
             manifest, sound = stored["manifest"], stored["crc32"] == _checksum(stored["manifest"])
-        except FileNotFoundError:
-            raise self._damage(f"{MANIFEST} is missing") from None
-        except (ValueError, KeyError, TypeError):
+            is_newer = manifest["format"] > FORMAT
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise self._damage(f"{MANIFEST} cannot be read") from None
         if not sound:
             raise self._damage(f"{MANIFEST} fails its checksum")
-        if manifest["format"] > FORMAT:
+        if is_newer:
             raise LightronError(
                 f"{self.path} has format {manifest['format']}, and this Lightron reads up to "
-                f"{FORMAT}. It was written by release {manifest['lightron']}; install that "
+                f"{FORMAT}. It was written by release {manifest.get('lightron')}; install that "
                 "or newer."
             )
+        if not _has_shape(manifest, _SHAPE) or "model/config.json" not in manifest["files"]:
+            raise self._damage(f"{MANIFEST} lacks a part, or has one of the wrong kind")
         return dict(manifest)
+
+    @cached_property
+    def stated_step(self) -> int | None:
+        """The step by the manifest, whatever the folder is called. None if it cannot be read."""
+        try:
+            return int(self.manifest["step"])
+        except LightronError:
+            return None
 
     def check(self, names: Iterable[str] | None = None) -> None:
         """Compare these files, or all, with their checksums."""
@@ -69,39 +97,82 @@ class Checkpoint:
         for name in files if names is None else names:
             if name not in files or Path(name).is_absolute() or ".." in Path(name).parts:
                 raise self._damage(f"it refers to {name!r}, which is none of its files")
-            if not (self.path / name).is_file():
-                raise self._damage(f"{name} is missing")
-            if describe_file(self.path / name) != files[name]:
-                raise self._damage(f"{name} fails its checksum")
+            with self._reading(name):
+                if not (self.path / name).is_file():
+                    raise self._damage(f"{name} is missing")
+                if describe_file(self.path / name) != files[name]:
+                    raise self._damage(f"{name} fails its checksum")
+
+    @contextmanager
+    def locked(self, exclusive: bool) -> Iterator[bool]:
+        """Readers share this lock, and pruning needs it alone. Gives False if readers have it."""
+        with ExitStack() as held:
+            obtained = True
+            try:
+                file = held.enter_context((self.path / MANIFEST).open("r+b" if exclusive else "rb"))
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+            except BlockingIOError:
+                obtained = False
+            except OSError:  # it is gone, which shows next, or this file system has no locks
+                pass
+            yield obtained
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise self._damage(f"{name} is missing") from None
+        except OSError as error:  # no damage: with other rights, or later, it may be read
+            raise LightronError(f"{self.path / name} cannot be read: {error.strerror}.") from None
 
     def _damage(self, cause: str) -> Damaged:
         return Damaged(f"the checkpoint {self.path} is damaged: {cause}.")
 
 
-def checkpoint_in(path: Path, thorough: bool = False) -> Checkpoint | None:
+def checkpoint_in(path: Path) -> Checkpoint | None:
     """The checkpoint at `path`, or the newest sound one of the run there. None if it is neither.
 
-    Unless `thorough`, files of tensors are checked later, by those who read them.
+    Files of tensors are checked later, by those who read them.
     """
-    if (path / MANIFEST).exists() or (path / ".metadata").exists():
-        candidates = [Checkpoint(path)]
-    elif (path / "checkpoints").is_dir():
-        candidates = Shelf(path).newest_first()
-        if not candidates and (path / "config.json").exists():
-            return None
-    else:
-        return None
-    for checkpoint in candidates:
-        try:
-            files = checkpoint.manifest["files"]
-            checkpoint.check(name for name in files if thorough or not name.endswith(".distcp"))
-            return checkpoint
-        except Damaged as error:
-            if checkpoint is candidates[-1]:
-                raise
-            if os.environ.get("RANK", "0") == "0":
-                print(f"warning: {error} Trying the one before it.", file=sys.stderr)
+    with reading_checkpoint(path, thorough=False) as checkpoint:
+        return checkpoint
+
+
+@contextmanager
+def reading_checkpoint(path: Path, thorough: bool = True) -> Iterator[Checkpoint | None]:
+    """As `checkpoint_in`, and a running job does not prune it meanwhile."""
+    candidates = _candidates(path)
+    if candidates is None:
+        yield None
+        return
+    while candidates:
+        checkpoint = candidates.pop(0)
+        with checkpoint.locked(exclusive=False):
+            try:
+                files = checkpoint.manifest["files"]
+                checkpoint.check(name for name in files if thorough or not name.endswith(".distcp"))
+            except Damaged as error:
+                if not os.path.lexists(checkpoint.path):  # pruned since, so there is a newer one
+                    candidates = _candidates(path) or []
+                elif not candidates:
+                    raise
+                elif os.environ.get("RANK", "0") == "0":
+                    print(printable(f"warning: {error} Trying the one before it."), file=sys.stderr)
+                continue
+            yield checkpoint
+            return
     raise LightronError(f"{path} has no checkpoint yet.")
+
+
+def _candidates(path: Path) -> list[Checkpoint] | None:
+    with suppress(OSError):
+        if (path / MANIFEST).exists() or (path / ".metadata").exists():
+            return [Checkpoint(path)]
+        if (path / "checkpoints").is_dir():
+            candidates = CheckpointFolder(path).newest_first()
+            return candidates if candidates or not (path / "config.json").exists() else None
+    return None
 
 
 def write_durably(path: Path, content: bytes) -> None:
@@ -118,16 +189,21 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-class Shelf:
+class CheckpointFolder:
     """A run's checkpoints. A folder is called step-N only while it is whole."""
 
     def __init__(self, output_dir: Path) -> None:
         self.path = output_dir / "checkpoints"
 
     def newest_first(self) -> list[Checkpoint]:
-        names = [each.name for each in self.path.glob("step-*")]
-        steps = [(int(name[5:]), name) for name in names if re.fullmatch(r"step-\d+", name)]
-        return [Checkpoint(self.path / name) for _, name in sorted(steps, reverse=True)]
+        """By their manifests, since a user may have copied one under another step's name."""
+        paths = (each for each in self.path.glob("step-*") if re.fullmatch(r"step-\d+", each.name))
+
+        def age(checkpoint: Checkpoint) -> tuple[int, bool]:
+            step = checkpoint.stated_step
+            return int(checkpoint.path.name[5:]) if step is None else step, _is_ours(checkpoint)
+
+        return sorted(map(Checkpoint, paths), key=age, reverse=True)
 
     def workplace(self, step: int) -> Path:
         return self.path / f"{_UNFINISHED}step-{step}"
@@ -139,12 +215,17 @@ class Shelf:
         write_durably(folder / MANIFEST, json.dumps(stored, indent=1).encode())
         for each in (folder / "model", folder):
             _sync(each)
-        folder.rename(self.path / f"step-{step}")
+        if os.path.lexists(target := self.path / f"step-{step}"):  # a user's copy of another step
+            target.rename(self._free_name(f"kept-{target.name}"))
+        folder.rename(target)
         _sync(self.path)
 
     def prune(self, keep: int) -> None:
-        for checkpoint in self.newest_first()[keep:]:
-            checkpoint.path.rename(self.path / f"{_UNFINISHED}{checkpoint.path.name}")
+        """One that is being read stays until the next time."""
+        for checkpoint in list(filter(_is_ours, self.newest_first()))[keep:]:
+            with checkpoint.locked(exclusive=True) as unread:
+                if unread:
+                    checkpoint.path.rename(self.path / f"{_UNFINISHED}{checkpoint.path.name}")
         self.clear_unfinished()
 
     def clear_unfinished(self) -> None:
@@ -152,9 +233,17 @@ class Shelf:
             shutil.rmtree(folder, ignore_errors=True)
 
     def set_aside(self, checkpoint: Checkpoint) -> Path:
-        earlier = len(list(self.path.glob(f"damaged-{checkpoint.path.name}*")))
-        target = self.path / f"damaged-{checkpoint.path.name}{f'.{earlier}' * bool(earlier)}"
-        return checkpoint.path.rename(target)
+        return checkpoint.path.rename(self._free_name(f"damaged-{checkpoint.path.name}"))
+
+    def _free_name(self, name: str) -> Path:
+        paths = (self.path / (f"{name}.{number}" if number else name) for number in count())
+        return next(path for path in paths if not os.path.lexists(path))
 
     def has_damaged(self) -> bool:
         return any(self.path.glob("damaged-*"))
+
+
+def _is_ours(checkpoint: Checkpoint) -> bool:
+    """Whether a run wrote it under this name, as opposed to a user's copy or link."""
+    path = checkpoint.path
+    return path.name == f"step-{checkpoint.stated_step}" and not path.is_symlink()

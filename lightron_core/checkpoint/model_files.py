@@ -2,57 +2,100 @@
 
 import json
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightron_core.data.chat import ChatTemplate
-from lightron_core.data.encoding import read_template
-from lightron_core.errors import LightronError
+from lightron_core.data.encoding import ChatSettings
+from lightron_core.data.tokenizer import Tokenizer
 from lightron_core.model.settings import portable_config
 from lightron_core.model.source import ModelSource
 from lightron_core.textfile import read_json
 
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
+)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts")
 
-def model_files(source: ModelSource, is_text: bool, chat_template: bool | str) -> dict[str, bytes]:
+
+def model_files(
+    source: ModelSource, chat: ChatSettings, is_text: bool, is_chat: bool
+) -> dict[str, bytes]:
     from transformers import GenerationConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    config, tokenizer = portable_config(source.config), source.tokenizer
+    stored = read_json(source.folder / "config.json") if source.folder else {}
+    config = portable_config(source.config, stored, source.options.config)
     if architecture := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.config.model_type):
         config["architectures"] = [architecture]
-    generation = _generation_config(source, GenerationConfig)
-    files = {}
+    generation, tokenizer, files = (
+        _generation_config(source, GenerationConfig),
+        source.tokenizer,
+        {},
+    )
     if tokenizer and (is_text or tokenizer.folder):
-        if (template := read_template(chat_template)) is not True:
-            tokenizer.full.chat_template = template or None
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer.full.save_pretrained(folder)
-            saved = (file for file in Path(folder).rglob("*") if file.is_file())
-            files = {str(file.relative_to(folder)): file.read_bytes() for file in saved}
         if tokenizer.folder is None or tokenizer.folder != source.folder:
             for key in ("bos_token_id", "eos_token_id"):  # the config's are another tokenizer's
                 config[key] = generation[key] = getattr(tokenizer.full, key)
-        if tokenizer.full.chat_template:
-            _stop_after_a_turn(generation, tokenizer.full)
+        if is_chat and (renderer := chat.renderer(tokenizer)):
+            stops = [renderer.habits.stop, renderer.habits.call_stop]
+            stops = stops[:1] if renderer.habits.closes_turns else stops
+            _stop_at(generation, tokenizer.full.convert_tokens_to_ids(list(filter(None, stops))))
+        files = _tokenizer_files(tokenizer, chat.template)
     if source.options.trust_remote_code and source.folder:
         files |= {file.name: file.read_bytes() for file in source.folder.glob("*.py")}
     return files | {"config.json": as_json(config), "generation_config.json": as_json(generation)}
 
 
-def _stop_after_a_turn(generation: dict[str, Any], tokenizer: Any) -> None:
+def _tokenizer_files(tokenizer: Tokenizer, template: bool | str) -> dict[str, bytes]:
+    """The tokenizer's own files where it has them, since transformers 5 saves fewer."""
+    if template is not True:
+        tokenizer.full.chat_template = template or None
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.full.save_pretrained(folder)
+        saved = (file for file in Path(folder).rglob("*") if file.is_file())
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in saved}
+    if tokenizer.folder and (path := tokenizer.folder / "tokenizer_config.json").is_file():
+        own = (tokenizer.folder / name for name in _TOKENIZER_FILES)
+        files |= {file.name: file.read_bytes() for file in own if file.is_file()}
+        settings = read_json(path)
+        settings.setdefault("tokenizer_class", type(tokenizer.full).__name__)
+        if template is not True and settings.pop("chat_template", None) and template:
+            settings["chat_template"] = template
+        files[path.name] = as_json(settings)
+    return files
+
+
+def _stop_at(generation: dict[str, Any], tokens: list[int]) -> None:
     """A base model learns to end its turn with a token that its own config does not stop at."""
     known = generation.get("eos_token_id")
     stops = [known] if isinstance(known, int) else known or []
-    with suppress(LightronError):  # a template that fails was not used
-        if (closing := ChatTemplate(tokenizer, None).closing_token) not in (None, *stops):
-            generation["eos_token_id"] = [*stops, closing]
+    if set(tokens) - set(stops):
+        generation["eos_token_id"] = list(dict.fromkeys([*stops, *tokens]))
 
 
 def _generation_config(source: ModelSource, kind: Any) -> dict[str, Any]:
     if source.folder and (path := source.folder / "generation_config.json").exists():
         return read_json(path)
     return dict(kind.from_model_config(source.config).to_diff_dict())
+
+
+def for_older_readers(files: dict[str, bytes]) -> dict[str, bytes]:
+    """The files with what transformers 4 needs, in forms that 5 reads too."""
+    files = dict(files)
+    if "config.json" in files:
+        config = json.loads(files["config.json"])
+        for count in [config[key] for key in _EXPERT_COUNTS if key in config][:1]:
+            config = dict.fromkeys(_EXPERT_COUNTS, count) | config
+        files["config.json"] = as_json(config)
+    if "tokenizer_config.json" in files:
+        settings = json.loads(files["tokenizer_config.json"])
+        if settings.get("tokenizer_class") == "TokenizersBackend":
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        files["tokenizer_config.json"] = as_json(settings)
+    return files
 
 
 def as_json(values: dict[str, Any]) -> bytes:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightron_core.checkpoint.folder import FORMAT, Shelf, describe_file, write_durably
+from lightron_core.checkpoint.folder import FORMAT, CheckpointFolder, describe_file, write_durably
 from lightron_core.checkpoint.state import Held, held_state, layout_of
 from lightron_core.checkpoint.storage import WEIGHTS, Piece, Pieces, write_pieces
 from lightron_core.engine.mesh import NEVER
@@ -28,19 +28,20 @@ class Saver:
     def __init__(
         self,
         trainer: Trainer,
-        identity: dict[str, Any],
+        about: dict[str, Any],
         model_files: dict[str, bytes],
         world: World,
     ) -> None:
-        self._trainer, self._identity, self._model_files = trainer, identity, model_files
+        """`about` holds the parts of the manifest that stay the same through a run."""
+        self._trainer, self._about, self._model_files = trainer, about, model_files
         self._config = trainer.ctx.config
         self._rank, self._watchdog = world.rank, world.watchdog
-        self._shelf = Shelf(self._config.output_dir)
+        self._checkpoints = CheckpointFolder(self._config.output_dir)
         self._group = dist.new_group(backend="gloo", timeout=NEVER)  # apart from training's traffic
         self._worker = ThreadPoolExecutor(1, "lightron-checkpoint")
         self._thread = self._worker.submit(threading.current_thread).result()
         self._pending: Future[None] | None = None
-        self._scribes = self._choose_scribes(self._all_gather(world.node))
+        self._writers = self._choose_writers(self._all_gather(world.node))
 
     def save(self, step: int) -> None:
         self.wait()
@@ -86,18 +87,18 @@ class Saver:
         if verdict[0]:
             raise LightronError(verdict[0])
 
-    def _choose_scribes(self, nodes: list[str]) -> list[int]:
+    def _choose_writers(self, nodes: list[str]) -> list[int]:
         """For each rank, the rank on its machine that puts its part on disk."""
         limit = self._config.checkpoint.writers or len(nodes)
         seen: dict[str, list[int]] = {}
-        scribes = []
+        writers = []
         for rank, node in enumerate(nodes):
             (local := seen.setdefault(node, [])).append(rank)
-            scribes.append(local[(len(local) - 1) % limit])
-        return scribes
+            writers.append(local[(len(local) - 1) % limit])
+        return writers
 
     def _save(self, step: int, updates: int, state: list[Held]) -> None:
-        folder = self._shelf.workplace(step)
+        folder = self._checkpoints.workplace(step)
         try:
             self._on_first_rank(self._inspect(state), _judge)
             self._write(step, {h.piece: h.tensor for h in state if h.writer == self._rank})
@@ -109,7 +110,7 @@ class Saver:
                 shutil.rmtree(folder, ignore_errors=True)
             self._all_gather(None)  # no rank may end the run before that is done
             raise LightronError(
-                f"the checkpoint of step {step} was not saved in {self._shelf.path}: "
+                f"the checkpoint of step {step} was not saved in {self._checkpoints.path}: "
                 f"{str(error).rstrip('.')}. Earlier checkpoints are untouched."
             ) from None
 
@@ -125,28 +126,30 @@ class Saver:
         return broken, {piece: zlib.crc32(array.data) for piece, array in as_bytes.items()}
 
     def _write(self, step: int, own: dict[Piece, Tensor]) -> None:
-        """A rank that may not write sends its pieces to its scribe, who holds one at a time."""
+        """A rank that may not write sends its pieces to its writer, who holds one at a time."""
         pieces: Pieces = {}
         sends, relay = [], _Relay(self._group)
-        scribe = self._scribes[self._rank]
-        if scribe == self._rank:
+        writer = self._writers[self._rank]
+        if writer == self._rank:
             pieces = {piece: partial(Tensor.contiguous, tensor) for piece, tensor in own.items()}
-            for rank in (r for r, s in enumerate(self._scribes) if s == scribe != r):
+            for rank in (r for r, s in enumerate(self._writers) if s == writer != r):
                 listing: list[Any] = [None]
                 dist.recv_object_list(listing, rank, self._group)
                 pieces |= {
                     p: partial(relay.receive, p, rank, tag) for tag, p in enumerate(listing[0], 1)
                 }
         else:
-            dist.send_object_list([list(own)], scribe, self._group)
+            dist.send_object_list([list(own)], writer, self._group)
             for tag, tensor in enumerate(own.values(), 1):
-                sends.append(dist.isend(tensor.contiguous(), scribe, self._group, tag))
-        write_pieces(self._shelf.workplace(step), pieces, self._group, self._watchdog.note_work)
+                sends.append(dist.isend(tensor.contiguous(), writer, self._group, tag))
+        write_pieces(
+            self._checkpoints.workplace(step), pieces, self._group, self._watchdog.note_work
+        )
         for send in filter(None, sends):
             send.wait()
 
     def _publish(self, step: int, updates: int, written: list[dict[str, Any]]) -> None:
-        folder = self._shelf.workplace(step)
+        folder = self._checkpoints.workplace(step)
         files = {name: facts for each in written for name, facts in each.items()}
         for name, content in self._model_files.items():
             write_durably(folder / "model" / name, content)
@@ -157,14 +160,14 @@ class Saver:
             "lightron": __version__,
             "step": step,
             "updates": updates,
-            "identity": self._identity,
+            **self._about,
             "layout": layout_of(self._trainer),
             "config": self._config.model_dump(mode="json"),
             "added": [entry.name for entry in self._trainer.ctx.ledger if entry.declaration.added],
             "files": files,
         }
-        self._shelf.publish(step, manifest)
-        self._shelf.prune(self._config.checkpoint.keep)
+        self._checkpoints.publish(step, manifest)
+        self._checkpoints.prune(self._config.checkpoint.keep)
 
 
 class _Relay:

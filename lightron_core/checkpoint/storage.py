@@ -139,14 +139,20 @@ class Reader(dcp.FileSystemReader):
     def __init__(self, checkpoint: Checkpoint, checked: bool) -> None:
         super().__init__(checkpoint.path)
         self.checkpoint = checkpoint
-        self._checked = set(checkpoint.manifest["files"] if checked else ())
+        self._listed = checkpoint.manifest["files"]
+        self._checked = set(self._listed if checked else ())
 
     @cached_property
     def metadata(self) -> Metadata:
         path = self.checkpoint.path
         try:
             with (path / ".metadata").open("rb") as stream:
-                return _MetadataUnpickler(stream).load()
+                metadata = _MetadataUnpickler(stream).load()
+            files = {stored.relative_path for stored in metadata.storage_data.values()}
+            tensors = metadata.state_dict_metadata.values()
+            if not all(tensor.chunks for tensor in tensors) or files - set(self._listed):
+                raise ValueError("it does not fit the checkpoint's files")
+            return metadata
         except Exception as error:
             raise Damaged(
                 f"the checkpoint {path} has a bad .metadata: {first_line(error)}."

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, printable
+from lightron_core.report.streams import protect_streams
 from lightron_core.run.launch import RankFailure, warm_up
 from lightron_core.version import __version__
 
@@ -97,6 +98,7 @@ def prepare(
 @app.command(cls=_TakesConfig)
 def train(path: ConfigPath, overrides: Overrides = None, ranks: Ranks = None) -> None:
     """Train, or resume from the newest checkpoint."""
+    protect_streams()
     config = _load(path, overrides)
     warm_up()
     from lightron_core.run import jobs
@@ -135,14 +137,14 @@ def verify(
     from lightron_core.verify import verdict
 
     result = verdict.verify(config, ranks, full=full, precision=precision.value)
-    print(result)
+    print(printable(str(result)))
     raise typer.Exit(0 if result.equal else 1)
 
 
 @app.command(cls=_TakesConfig)
 def plan(
     path: ConfigPath,
-    ranks: Annotated[int, typer.Option(min=1, help="The ranks to plan for.")],
+    ranks: Annotated[int, typer.Option(min=1, max=1 << 20, help="The ranks to plan for.")],
     overrides: Overrides = None,
     memory: Annotated[str | None, typer.Option(help="Of one device, as in 80GiB.")] = None,
     machine: Annotated[str, typer.Option(help="A preset's name, or a YAML file.")] = "h100",
@@ -171,7 +173,7 @@ def export(
     """Write the newest checkpoint as a transformers folder."""
     from lightron_core.checkpoint.export import export_run
 
-    print("\n".join(export_run(run_dir, out_dir, dtype, adapter)))
+    print(printable("\n".join(export_run(run_dir, out_dir, dtype, adapter))))
 
 
 @app.command()
@@ -187,7 +189,6 @@ def generate(
     ] = False,
 ) -> None:
     """Continue a text, or answer it through the chat template."""
-    from lightron_core.report.console import printable
     from lightron_core.run import generation
 
     text = generation.generate(
@@ -226,8 +227,6 @@ def main() -> None:
     try:
         app()
     except (LightronError, RankFailure) as error:
-        from lightron_core.report.console import printable
-
         show_cursor = "\x1b[?25h" if sys.stderr.isatty() else ""  # a dead rank may have hidden it
         print(f"{show_cursor}error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.status if isinstance(error, RankFailure) else 2)

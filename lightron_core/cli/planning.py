@@ -10,11 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from lightron_core.config import Config
-from lightron_core.errors import counted
+from lightron_core.errors import counted, size_in_words
 from lightron_core.plan.machines import Machine
 from lightron_core.plan.planner import RESERVE, make_plan
 from lightron_core.plan.search import search
-from lightron_core.report.console import Console, fact_in_words, size_in_words
+from lightron_core.report.console import Console, fact_in_words
 
 
 def show_plan(config: Config, ranks: int, machine: Machine, as_json: bool) -> None:

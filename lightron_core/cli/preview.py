@@ -3,17 +3,17 @@
 from itertools import groupby
 from typing import Any
 
+from lightron_core.checkpoint.resuming import hub_of_run, resolve_run_model
 from lightron_core.config import Config
 from lightron_core.data.corpus import Corpus
 from lightron_core.engine.batch import NO_TARGET, Row
-from lightron_core.model.source import resolve_model
 from lightron_core.report.console import Console
 
 _TOKENS_SHOWN = 300
 
 
 def prepare_and_show(config: Config, rows: int) -> None:
-    console, source = Console(), resolve_model(config.model)
+    console, source = Console(), resolve_run_model(config, hub_of_run(config))
     with console.tokenising() as progress:
         corpus = Corpus(config, source, progress)
     packed, count = [each.facts for each in corpus.training], sum(map(len, corpus.training))

@@ -49,6 +49,8 @@ class ModelOptions(Options):
 
     name: str | None = None
     """A hub name, a transformers folder, or a Lightron run or checkpoint folder."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub model. A run keeps to the commit that it began with."""
     weights: Literal["pretrained", "random"] | None = None
     """Where the first weights come from: `pretrained` with a name, else `random`."""
     config: dict[str, Any] = {}
@@ -66,6 +68,8 @@ class ModelOptions(Options):
             raise ValueError("give `name`, or a `config` with a `model_type` such as llama")
         if self.name is None and self.weights == "pretrained":
             raise ValueError("`weights: pretrained` needs a `name` to read them from")
+        if self.name is None and self.revision:
+            raise ValueError("`revision` needs the `name` of a hub model")
         return self
 
     @property
@@ -125,6 +129,8 @@ class DatasetOptions(SourceOptions):
     """Let packed examples attend to and predict each other."""
     chat_template: bool | str = True
     """`true`: the tokenizer's, if it has one. `false`: none. Or the path of a Jinja file."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Arguments for the template, such as `enable_thinking`. A record's own column overrides."""
     num_workers: NonNegativeInt = 1
     """Threads that read the rows of later steps ahead of time."""
 
@@ -140,6 +146,8 @@ class DatasetOptions(SourceOptions):
             raise ValueError("`overlong` needs `packing: whole` or `none`; `concat` keeps it all")
         if self.packing == "none" and self.cross_document:
             raise ValueError("`cross_document` needs `packing: concat` or `whole`")
+        if self.chat_template_kwargs and not self.chat_template:
+            raise ValueError("`chat_template_kwargs` needs a `chat_template`")
         return self
 
     @property
@@ -207,7 +215,7 @@ class TrainingOptions(Options):
     log_interval: PositiveInt = 10
     """Steps between lines on the console. metrics.jsonl has every step."""
     hang_timeout: PositiveFloat = 600
-    """Seconds that a rank may wait in vain, in a step or a save, before the run ends."""
+    """Seconds that a rank may wait in vain, in set-up, a step or a save, before the run ends."""
     max_skipped_steps: PositiveInt = 3
     """Stop after this many steps in a row whose loss or gradient is not finite."""
 

@@ -1,18 +1,32 @@
-"""A cache of folders, each built by one process and published whole."""
+"""A cache of folders, each built by one process and published whole.
+
+Damage is noticed in two ways, neither of which reads a whole corpus at each start. A file that was
+written to has other timestamps, and is then checked in full. And each block of a file is compared
+with its checksum when it is read, which also finds what a disk has lost silently.
+"""
 
 import hashlib
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock
 
 from lightron_core.errors import LightronError
 
-_FORMAT = 2
+_FORMAT = 3
+_BLOCK = 16 << 10
+_FACTS = "facts.json"
+
+
+class DamagedCache(LightronError):
+    pass
 
 
 def cache_root() -> Path:
@@ -24,33 +38,82 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
+def _map(path: Path, dtype: type) -> np.ndarray:
+    if not path.stat().st_size:
+        return np.zeros(0, dtype)
+    return np.memmap(path, dtype, "r").view(np.ndarray)
+
+
+class CachedArray:
+    """A file of the cache, mapped into memory."""
+
+    def __init__(self, path: Path, dtype: type) -> None:
+        self._path = path
+        self.unchecked = _map(path, dtype)
+        self._checksums = _map(path.with_suffix(".crc"), np.uint32)
+
+    def __len__(self) -> int:
+        return len(self.unchecked)
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The values from `start` to `stop`, after checking the blocks that hold them."""
+        values, size = self.unchecked[start:stop], self.unchecked.itemsize
+        content = self.unchecked.view(np.uint8)
+        for block in range(start * size // _BLOCK, -(-(start + len(values)) * size // _BLOCK)):
+            if zlib.crc32(content[block * _BLOCK :][:_BLOCK].data) != self._checksums[block]:
+                with suppress(OSError):  # whoever asks for the folder next builds it again
+                    self._path.with_name(_FACTS).unlink()
+                raise DamagedCache(f"the data cache is damaged: {self._path} fails its checksum.")
+        return values
+
+
 def cached(kind: str, key: Any, build: Callable[[Path], dict[str, Any]]) -> tuple[Path, Any]:
     """The folder for `key` and the facts that `build` returned when it filled it."""
     folder = cache_root() / kind / digest([_FORMAT, key])
     try:
-        if (facts := _read(folder)) is None:
+        if (facts := _read(folder, thorough=False)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                facts = _read(folder) or _build(folder, build)
+                facts = _read(folder, thorough=True) or _build(folder, build)
     except OSError as error:
-        raise LightronError(
-            f"the data cache {folder.parent} cannot be written: {error.strerror}. "
-            "Set LIGHTRON_CACHE to a folder with room."
-        ) from None
+        if (facts := _read(folder, thorough=True)) is None:  # a sound copy may be read-only
+            raise LightronError(
+                f"the data cache {folder.parent} cannot be written: {error.strerror}. "
+                "Set LIGHTRON_CACHE to a folder with room."
+            ) from None
     return folder, facts
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {file.name: file.stat().st_size for file in folder.glob("*.bin")}
+def _stamps(folder: Path) -> dict[str, list[int]]:
+    stats = {f.name: f.stat() for f in folder.iterdir() if f.suffix in (".bin", ".crc")}
+    return {name: [s.st_size, s.st_mtime_ns, s.st_ctime_ns] for name, s in stats.items()}
 
 
-def _read(folder: Path) -> Any:
-    """None also for a folder that has lost part of itself, which is then built again."""
+def _write_facts(folder: Path, facts: Any) -> None:
+    content = {"facts": facts, "stamps": _stamps(folder)}
+    fresh = folder / f".{_FACTS}"
+    fresh.write_text(json.dumps({"content": content, "digest": digest(content)}))
+    fresh.replace(folder / _FACTS)
+
+
+def _read(folder: Path, thorough: bool) -> Any:
+    """None if the folder must be built or, unless `thorough`, checked."""
     try:
-        stored = json.loads((folder / "facts.json").read_text())
-    except (FileNotFoundError, ValueError):
+        stored = json.loads((folder / _FACTS).read_text())
+        if stored["digest"] != digest(content := stored["content"]):
+            return None
+        if (stamps := _stamps(folder)) == content["stamps"]:
+            return content["facts"]
+        sizes = [{name: stamp[0] for name, stamp in s.items()} for s in (stamps, content["stamps"])]
+        if not thorough or sizes[0] != sizes[1]:
+            return None
+        for file in folder.glob("*.bin"):
+            CachedArray(file, np.uint8).read()
+    except (OSError, ValueError, LookupError, TypeError, RecursionError, DamagedCache):
         return None
-    return stored["facts"] if stored["sizes"] == _sizes(folder) else None
+    with suppress(OSError):  # it was only copied or touched
+        _write_facts(folder, content["facts"])
+    return content["facts"]
 
 
 def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Any:
@@ -59,12 +122,25 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Any:
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir()
     try:
-        facts = build(partial)
-        (partial / "facts.json").write_text(json.dumps({"facts": facts, "sizes": _sizes(partial)}))
+        facts = json.loads(json.dumps(build(partial)))
+        for file in list(partial.glob("*.bin")):
+            with file.open("rb") as stream, file.with_suffix(".crc").open("wb") as checksums:
+                while block := stream.read(_BLOCK):
+                    checksums.write(np.uint32(zlib.crc32(block)).tobytes())
+        _write_facts(partial, facts)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return facts
+
+
+def file_stamps(files: list[Path]) -> list[Any]:
+    """What changes when any of `files` is written to or replaced."""
+    try:
+        stats = [(str(file.resolve()), file.stat()) for file in files]
+    except OSError as error:
+        raise LightronError(f"{error.filename}: cannot be read: {error.strerror}.") from None
+    return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
 
 def content_digest(files: list[Path]) -> str:
@@ -80,6 +156,4 @@ def content_digest(files: list[Path]) -> str:
                 raise LightronError(f"{file}: cannot be read: {error.strerror}.") from None
         return {"digest": digest(hashes)}
 
-    stats = [(str(file.resolve()), file.stat()) for file in files]
-    key = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
-    return str(cached("digests", key, hash_all)[1]["digest"])
+    return str(cached("digests", file_stamps(files), hash_all)[1]["digest"])

@@ -1,12 +1,15 @@
 """A config's data, prepared: the rows for training and for evaluation."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lightron_core.config import Config
-from lightron_core.config.schema import EvalOptions, SourceOptions
-from lightron_core.data.order import shuffled, source_of
+from lightron_core.config.schema import SourceOptions
+from lightron_core.data.cache import DamagedCache
+from lightron_core.data.order import Mixture, shuffled
 from lightron_core.data.packing import PackedRows, Packing
 from lightron_core.data.readers import FORMATS, PLAIN_TEXT, format_of
 from lightron_core.data.tokens import Progress, TokenStore
@@ -27,81 +30,139 @@ class CorpusFacts:
     identity: dict[str, Any]
     is_text: bool
     has_prompts: bool
+    is_chat: bool
+    revised: list[bool]
+    """For each source: whether release 0.1 may have made other token ids of it."""
+    row_length: float
+    """The mean number of tokens in a row."""
     eval_rows: int
     summary: list[str]
     warnings: list[str]
 
 
+def training_sources(config: Config) -> dict[str, SourceOptions]:
+    """Each source by its place in the config."""
+    if not config.dataset.mixture:
+        return {"dataset.name": config.dataset.sources[0]}
+    return {f"dataset.mixture[{n}]": source for n, source in enumerate(config.dataset.sources)}
+
+
+def evaluation_sources(config: Config) -> list[SourceOptions]:
+    """Those that are read for evaluation alone."""
+    options, sources = config.eval, config.dataset.sources
+    if not options or options.holdout:
+        return []
+    changes = options.model_dump(include={"split", "max_samples"})
+    if options.name:
+        sources = sources[:1]
+        if options.name != sources[0].name:
+            changes |= {"name": options.name, "subset": None, "revision": None}
+            if format_of(Path(str(options.name))) in set(FORMATS) - set(PLAIN_TEXT):
+                changes["text_unit"] = "auto"
+    return [source.model_copy(update=changes) for source in sources]
+
+
 class Corpus:
+    training: list[PackedRows]
+    evaluation: list[PackedRows]
+
     def __init__(
         self, config: Config, model: ModelSource, progress: Progress = lambda *_: None
     ) -> None:
         self._config, self._model, self._progress = config, model, progress
-        self._summary: list[str] = []
-        dataset, evaluation = config.dataset, config.eval
-        length, holdout = config.training.seq_length, evaluation and evaluation.holdout
-        reorders = dataset.shuffle and dataset.packing == "whole"
-        packing = Packing(dataset.packing, length, dataset.overlong, reorders, holdout or 0.0)
+        weights = [source.weight for source in config.dataset.sources]
+        self._mixture = Mixture(weights)
+        self._rebuilding = threading.Lock()
+        # Each attempt discards the damaged folder that stopped it.
+        for attempts_left in reversed(range(3 * len(weights) + 1)):
+            try:
+                self._open()
+                break
+            except DamagedCache:
+                if not attempts_left:
+                    raise
+        self._progress = lambda *_: None
 
-        self.training: list[PackedRows] = []
-        for number, source in enumerate(dataset.sources):
-            place = f"dataset.mixture[{number}]" if dataset.mixture else "dataset.name"
-            self.training.append(self._pack(self._tokenise(source, place), packing, source, place))
-        self.evaluation = self._evaluation(evaluation, packing) if evaluation else []
-        self._weights = [source.weight for source in dataset.sources]
-
+        dataset, stores = config.dataset, [rows.store for rows in self.training]
         identity = dataset.model_dump(include={"packing", "shuffle", "overlong", "cross_document"})
-        identity["tokens"] = [rows.store.facts["content"] for rows in self.training]
-        identity["weights"] = [weight / sum(self._weights) for weight in self._weights]
-        identity["holdout"] = packing.holdout
-        texts = [rows.store for rows in self.training if rows.store.facts["is_text"]]
+        identity["tokens"] = [store.facts["content"] for store in stores]
+        identity["weights"] = [weight / sum(weights) for weight in weights]
+        identity["holdout"] = (config.eval and config.eval.holdout) or 0.0
+        texts = [store for store in stores if store.facts["is_text"]]
         has_prompts = any(store.has_labels for store in texts)
-        warnings = [_CUT_PROMPTS] if has_prompts and dataset.packing == "concat" else []
-        eval_rows = sum(map(len, self.evaluation))
+        warnings = [
+            w for rows in self.training + self.evaluation for w in rows.store.facts["warnings"]
+        ]
+        if has_prompts and dataset.packing == "concat":
+            warnings.append(_CUT_PROMPTS)
+        is_chat = any(store.facts["is_chat"] for store in stores)
+        if dataset.chat_template_kwargs and not is_chat:
+            warnings.append("dataset.chat_template_kwargs has no effect: no chat template is used")
         self.facts = CorpusFacts(
-            identity, bool(texts), has_prompts, eval_rows, self._summary, warnings
+            identity=identity,
+            is_text=bool(texts),
+            has_prompts=has_prompts,
+            is_chat=is_chat,
+            revised=[store.facts["revised"] for store in stores],
+            row_length=min(rows.facts["tokens"] / len(rows) for rows in self.training),
+            eval_rows=sum(map(len, self.evaluation)),
+            summary=self._summary,
+            warnings=list(dict.fromkeys(warnings)),
         )
 
     def training_row(self, place: int) -> Row:
-        source, turn = source_of(place, self._weights)
-        rows = self.training[source]
-        epoch, index = divmod(turn, len(rows))
+        source, turn = self._mixture.source_of(place)
+        count = len(self.training[source])
+        epoch, index = divmod(turn, count)
         if self._config.dataset.shuffle:
-            index = shuffled(index, len(rows), self._config.training.seed, source, epoch)
-        return rows[index]
+            index = shuffled(index, count, self._config.training.seed, source, epoch)
+        return self._sound(lambda: self.training[source][index])
 
     def evaluation_row(self, index: int) -> Row:
-        for rows in self.evaluation:
-            if index < len(rows):
-                return rows[index]
-            index -= len(rows)
-        raise IndexError(index)
+        source = 0
+        while index >= len(self.evaluation[source]):
+            source, index = source + 1, index - len(self.evaluation[source])
+        return self._sound(lambda: self.evaluation[source][index])
 
-    def _evaluation(self, options: EvalOptions, packing: Packing) -> list[PackedRows]:
-        sources = self._config.dataset.sources
-        packing = replace(packing, max_samples=options.max_samples)
-        if options.holdout:
-            held_out = replace(packing, takes_held_out=True)
-            pairs = zip(self.training, sources, strict=True)
-            return [
-                self._pack(rows.store, held_out, source, "eval.holdout") for rows, source in pairs
-            ]
-        changes = options.model_dump(include={"split", "max_samples"})
-        if options.name:
-            sources = sources[:1]
-            if options.name != sources[0].name:
-                changes |= {"name": options.name, "subset": None, "revision": None}
-                if format_of(Path(str(options.name))) in set(FORMATS) - set(PLAIN_TEXT):
-                    changes["text_unit"] = "auto"
-        others = [source.model_copy(update=changes) for source in sources]
-        return [
-            self._pack(self._tokenise(other, "eval"), packing, other, "eval") for other in others
+    def _sound(self, read: Callable[[], Row]) -> Row:
+        """A row, for which the cache is built again if it turns out to be damaged."""
+        try:
+            return read()
+        except DamagedCache as damage:
+            with self._rebuilding:
+                before = [rows.store.key for rows in self.training + self.evaluation]
+                fresh = Corpus(self._config, self._model)
+                if [rows.store.key for rows in fresh.training + fresh.evaluation] != before:
+                    raise LightronError(f"{damage} The data has changed, too.") from None
+                self.training, self.evaluation = fresh.training, fresh.evaluation
+            return read()
+
+    def _open(self) -> None:
+        self._summary: list[str] = []
+        dataset, evaluation = self._config.dataset, self._config.eval
+        length, holdout = self._config.training.seq_length, evaluation and evaluation.holdout
+        reorders = dataset.shuffle and dataset.packing == "whole"
+        packing = Packing(dataset.packing, length, dataset.overlong, reorders, holdout or 0.0)
+        self.training = [
+            self._pack(self._tokenise(source, place), packing, source, place)
+            for place, source in training_sources(self._config).items()
         ]
+        packing = replace(packing, max_samples=evaluation.max_samples if evaluation else None)
+        self.evaluation = [
+            self._pack(self._tokenise(source, "eval"), packing, source, "eval")
+            for source in evaluation_sources(self._config)
+        ]
+        if holdout:
+            self.evaluation = [
+                self._pack(
+                    rows.store, replace(packing, takes_held_out=True), source, "eval.holdout"
+                )
+                for rows, source in zip(self.training, dataset.sources, strict=True)
+            ]
 
     def _tokenise(self, source: SourceOptions, place: str) -> TokenStore:
-        store = TokenStore(
-            source, self._config.dataset, self._model.tokenizer, place, self._progress
-        )
+        dataset, model = self._config.dataset, self._model
+        store = TokenStore(source, dataset, model.tokenizer, model.hub, place, self._progress)
         (highest, where), vocab = store.facts["highest_id"], self._model.vocab_size
         if highest >= vocab:
             raise LightronError(
@@ -124,7 +185,10 @@ class Corpus:
                 "or set dataset.overlong to truncate, split or drop."
             )
         if not facts["targets"]:
-            raise LightronError(f"{place}: {name} {_why_no_target(rows, packing)}")
+            causes = [f"{warning[0].upper()}{warning[1:]}." for warning in store.facts["warnings"]]
+            raise LightronError(
+                " ".join([f"{place}: {name}", _why_no_target(rows, packing), *causes])
+            )
         filled = facts["tokens"] / (len(rows) * packing.seq_length)
         counts = [
             counted(facts["examples"], "example"),

@@ -1,30 +1,75 @@
 """From examples to token ids and labels."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lightron_core.data.chat import ChatTemplate, Span
-from lightron_core.data.records import Completion, Conversation, Example, Text, Tokens, error_at
+from lightron_core.config.schema import DatasetOptions
+from lightron_core.data.chat.renderer import ChatRenderer
+from lightron_core.data.chat.template import Span
+from lightron_core.data.chat.turns import Rendered
+from lightron_core.data.records import Conversation, Example, Text, Tokens
 from lightron_core.data.tokenizer import Tokenizer
+from lightron_core.data.values import error_at
 from lightron_core.engine.batch import NO_TARGET
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, counted
 from lightron_core.textfile import open_text
 
+_MAX_TEMPLATE = 1 << 20
 
-def read_template(choice: bool | str) -> bool | str:
-    """`dataset.chat_template`, with a path replaced by the file's text."""
-    if isinstance(choice, bool):
-        return choice
-    with open_text(Path(choice).expanduser()) as stream:
-        return stream.read()
+
+@dataclass(frozen=True)
+class ChatSettings:
+    template: bool | str
+    """Whether to use the tokenizer's template, or the text of another."""
+    arguments: dict[str, Any]
+
+    @staticmethod
+    def of(dataset: DatasetOptions) -> "ChatSettings":
+        template = dataset.chat_template
+        if isinstance(template, str):
+            with open_text(Path(template).expanduser()) as stream:
+                text = stream.read(_MAX_TEMPLATE + 1)
+            if len(text) > _MAX_TEMPLATE:
+                raise error_at(template, f"a chat template may have {_MAX_TEMPLATE >> 20} MiB")
+            template = text
+        return ChatSettings(template, dataset.chat_template_kwargs)
+
+    def renderer(self, tokenizer: Tokenizer) -> ChatRenderer | None:
+        """None if no template is in use."""
+        if not self.template or (self.template is True and not tokenizer.full.chat_template):
+            return None
+        source = None if self.template is True else str(self.template)
+        return ChatRenderer(tokenizer.full, source, self.arguments, tokenizer.stop_ids)
+
+
+class Notices:
+    """Warnings about examples. Each is given once, with a count and the first place."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, tuple[int, str]] = {}
+
+    def add(self, what: str, place: str) -> None:
+        count, first = self._found.get(what, (0, place))
+        self._found[what] = count + 1, first
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{what}: in {counted(count, 'example')}, first at {place}"
+            for what, (count, place) in self._found.items()
+        ]
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer | None, template: bool | str) -> None:
-        self._given, self._template = tokenizer, template
-        self.used_tokenizer = False
+    def __init__(self, tokenizer: Tokenizer | None, chat: ChatSettings) -> None:
+        self._given, self._settings = tokenizer, chat
+        self.notices = Notices()
+        self.used_tokenizer = self.used_template = False
+        self.revised = False
+        """Whether release 0.1 may have made other ids of some example."""
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -37,67 +82,82 @@ class Encoder:
         return self._given
 
     @cached_property
-    def _chat(self) -> ChatTemplate | None:
-        if isinstance(self._template, str):
-            return ChatTemplate(self._tokenizer.full, self._template)
-        has_one = self._template and self._tokenizer.full.chat_template
-        return ChatTemplate(self._tokenizer.full, None) if has_one else None
+    def _chat(self) -> ChatRenderer | None:
+        return self._settings.renderer(self._tokenizer)
 
     def encode(self, examples: list[tuple[str, Example]]) -> list[Tokens]:
-        """Encode examples, each given with its place, in two batches: plain and partly learned."""
+        """Encode examples, each given with its place, in one batch for each kind."""
         done = {n: e for n, (_, e) in enumerate(examples) if isinstance(e, Tokens)}
         if texts := {n: e for n, (_, e) in enumerate(examples) if isinstance(e, Text)}:
-            start, end = self._tokenizer.start_ids, self._tokenizer.end_ids
-            encoded = self._tokenizer.encode([text.text for text in texts.values()])
-            for (number, text), ids in zip(texts.items(), encoded, strict=True):
-                whole = _joined(start * text.opens, ids, end * text.closes)
-                done[number] = Tokens(whole, joins=not text.opens)
-        rendered = {
-            number: self._render(place, example)
-            for number, (place, example) in enumerate(examples)
-            if isinstance(example, Completion | Conversation)
-        }
-        if rendered:
-            encoded = self._tokenizer.encode_with_offsets([text for text, _ in rendered.values()])
-            for (number, (_, spans)), encoding in zip(rendered.items(), encoded, strict=True):
-                done[number] = self._label(encoding.ids, encoding.offsets, spans)
+            done |= zip(texts, self._encode_texts(list(texts.values())), strict=True)
+        talks = {n: (p, e) for n, (p, e) in enumerate(examples) if isinstance(e, Conversation)}
+        if talks:
+            done |= zip(talks, self._encode_conversations(list(talks.values())), strict=True)
         return [done[number] for number in range(len(examples))]
 
-    def _render(self, place: str, example: Completion | Conversation) -> tuple[str, list[Span]]:
-        chat = self._chat
-        if isinstance(example, Completion):
-            if not chat:
-                prompt = "\n\n".join(filter(None, [example.system, example.prompt]))
-                text = prompt + example.completion
-                return text, [(len(prompt), len(text))]
-            turns = {
-                "system": example.system,
-                "user": example.prompt,
-                "assistant": example.completion,
-            }
-            messages = [{"role": r, "content": t} for r, t in turns.items() if t or r == "user"]
-            example = Conversation(messages, example.tools)
-        try:
-            if not chat:
-                raise LightronError(
-                    "messages need a chat template, and none is in use. Name a Jinja file in "
-                    "dataset.chat_template, or a tokenizer that has one in model.tokenizer"
-                )
-            return chat.render(example)
-        except LightronError as error:
-            raise error_at(place, error) from None
+    def _encode_texts(self, texts: list[Text]) -> list[Tokens]:
+        encoded = self._tokenizer.encode([self._ending_at_eos(text.text) for text in texts])
+        examples = []
+        for text, ids in zip(texts, encoded, strict=True):
+            first, last = self._missing_ends(ids)
+            whole = _joined(first if text.opens else [], ids, last if text.closes else [])
+            examples.append(Tokens(whole, joins=not text.opens))
+        return examples
 
-    def _label(self, ids: list[int], offsets: list[Span], spans: list[Span]) -> Tokens:
-        starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
-        learned = np.zeros(len(ids), dtype=bool)
-        for start, end in spans:
-            # A tokenizer that trims spaces from its offsets leaves a lone space empty, at its end.
-            learned |= (ends > start) & ((starts < end) | (ends == end))
-        labels = np.where(learned, ids, NO_TARGET)
-        # A template writes the first and last special tokens itself.
-        first, last = (
-            ([], []) if self._chat else (self._tokenizer.start_ids, self._tokenizer.end_ids)
+    def _encode_conversations(self, conversations: list[tuple[str, Conversation]]) -> list[Tokens]:
+        if self._chat:
+            rendered, self.used_template = self._chat.render(conversations), True
+        else:
+            rendered = [self._join(*each) for each in conversations]
+        for (place, conversation), each in zip(conversations, rendered, strict=True):
+            self.revised |= each.revised or conversation.has_history or bool(conversation.arguments)
+            for kind in sorted(each.dropped):
+                self.notices.add(f"the chat template drops {kind}", place)
+            if each.empty_answers:
+                self.notices.add("an answer is empty, and is not learned", place)
+        encoded = self._tokenizer.encode_with_offsets([each.text for each in rendered])
+        return [
+            self._label(encoding.ids, encoding.offsets, each.targets)
+            for each, encoding in zip(rendered, encoded, strict=True)
+        ]
+
+    def _join(self, place: str, conversation: Conversation) -> Rendered:
+        """Without a template, a prompt and its completion stand end to end."""
+        if conversation.needs_template or conversation.has_history:
+            raise error_at(
+                place,
+                "messages need a chat template, and none is in use. Name a Jinja file in "
+                "dataset.chat_template, or a tokenizer that has one in model.tokenizer",
+            )
+        *before, answer = (turn.message["content"] for turn in conversation.turns)
+        prompt = "\n\n".join(filter(None, before))
+        text = prompt + self._ending_at_eos(answer)
+        return Rendered(text, [(len(prompt), len(text))], dropped=set())
+
+    def _ending_at_eos(self, text: str) -> str:
+        """White space after a text's own end token would hide that it has one."""
+        eos = self._tokenizer.end_text
+        return (
+            text.rstrip() if eos and text[-1:].isspace() and text.rstrip().endswith(eos) else text
         )
+
+    def _missing_ends(self, ids: Any) -> tuple[list[int], list[int]]:
+        """The tokens to put before and after `ids`, unless the text has them already."""
+        start, end = self._tokenizer.start_ids, self._tokenizer.end_ids
+        has_start = bool(start) and list(ids[:1]) == start
+        has_end = bool(end) and list(ids[-1:]) == end
+        self.revised |= has_start or has_end
+        return [] if has_start else start, [] if has_end else end
+
+    def _label(self, ids: list[int], offsets: list[Span], targets: list[Span]) -> Tokens:
+        starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
+        # For each token, the last span that begins before the token ends.
+        firsts, lasts = np.array([(-1, -1), *targets], dtype=np.int64).T
+        span_ends = lasts[np.searchsorted(firsts, ends, side="left") - 1]
+        # A tokenizer that trims spaces from its offsets leaves a lone space empty, at its end.
+        labels = np.where((starts < span_ends) | (ends == span_ends), ids, NO_TARGET)
+        # A template writes the first and last special tokens itself.
+        first, last = ([], []) if self._chat else self._missing_ends(ids)
         return Tokens(_joined(first, ids, last), _joined([NO_TARGET] * len(first), labels, last))
 
 

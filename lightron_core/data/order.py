@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
+from itertools import accumulate
 
 from lightron_core.engine.mesh import stable_seed
 
@@ -20,17 +22,35 @@ def shuffled(index: int, count: int, *keys: object) -> int:
             return index
 
 
-def source_of(place: int, weights: Sequence[float]) -> tuple[int, int]:
-    """The source whose turn `place` is, and how many turns it has had. Turns are evenly spaced."""
-    shares = [Fraction(str(weight)) for weight in weights]
-    for source, weight in enumerate(shares):
-        share = weight / sum(shares[source:])
-        before = _rounded(place * share)
-        if _rounded((place + 1) * share) > before:
-            return source, before
-        place -= before
-    raise AssertionError("the last source takes every turn that is left")
+class Mixture:
+    """Whose turn each place in the order is. A source's turns are evenly spaced.
 
+    The first source takes its share of all places, the second its share of those that are left,
+    and so on. That is worked out for a block of places at a time, so that the cost of one place
+    does not grow with the number of sources.
+    """
 
-def _rounded(value: Fraction) -> int:
-    return int(value + Fraction(1, 2))
+    def __init__(self, weights: Sequence[float]) -> None:
+        exact = [Fraction(str(weight)) for weight in weights]
+        remaining = list(accumulate(reversed(exact)))[::-1]
+        self._shares = [(a / b).as_integer_ratio() for a, b in zip(exact, remaining, strict=True)]
+        self._block_size = 4 * len(weights)
+        self._block = lru_cache(maxsize=8)(self._deal)
+
+    def source_of(self, place: int) -> tuple[int, int]:
+        """The source whose turn `place` is, and how many turns it has had."""
+        number, offset = divmod(place, self._block_size)
+        return self._block(number)[offset]
+
+    def _deal(self, number: int) -> dict[int, tuple[int, int]]:
+        first, free, turns = number * self._block_size, list(range(self._block_size)), {}
+        for source, (part, whole) in enumerate(self._shares):
+            # Before place p a source has had p * share turns, rounded half up.
+            before, after = (
+                (2 * p * part + whole) // (2 * whole) for p in (first, first + len(free))
+            )
+            for turn in reversed(range(before, after)):
+                place = ((2 * turn + 1) * whole - 1) // (2 * part)
+                turns[free.pop(place - first)] = source, turn
+            first -= before
+        return turns

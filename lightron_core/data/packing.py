@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from lightron_core.data.cache import cached
-from lightron_core.data.tokens import TokenStore, map_array
+from lightron_core.data.cache import CachedArray, cached
+from lightron_core.data.tokens import TokenStore
 from lightron_core.engine.batch import NO_TARGET, Row
 
 Piece = tuple[int, int, bool]
@@ -39,27 +39,38 @@ class PackedRows:
         self.store, self._cross_document = store, cross_document
         key = [store.key, asdict(packing)]
         folder, self.facts = cached("rows", key, lambda path: _write(path, store, packing))
-        self._pieces = map_array(folder / "pieces.bin", np.int64).reshape(-1, 3)
-        self._ends = map_array(folder / "rows.bin", np.int64)
+        self._pieces = CachedArray(folder / "pieces.bin", np.int64)
+        self._ends = CachedArray(folder / "rows.bin", np.int64)
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def __getitem__(self, number: int) -> Row:
-        pieces = self._pieces[self._ends[number - 1] if number else 0 : self._ends[number]]
-        starts, lengths, goes_on = pieces.T
+        first, last = [0, *self._ends.read(max(0, number - 1), number + 1).tolist()][-2:]
+        starts, lengths, goes_on = self._pieces.read(3 * first, 3 * last).reshape(-1, 3).T
         ends = lengths.cumsum()
         positions = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
         index = positions + np.repeat(starts, lengths)
-        targets = self.store.labels.take(index + 1, mode="clip")
+        ids, labels = self._checked_tokens(starts, starts + lengths)
+        targets = labels.take(index + 1, mode="clip")
         targets[ends[goes_on == 0] - 1] = NO_TARGET
         if self._cross_document:
             positions = np.arange(len(index))
-            targets[ends[:-1] - 1] = self.store.labels[starts[1:]]
-        return {"input_ids": self.store.ids[index], "targets": targets, "positions": positions}
+            targets[ends[:-1] - 1] = labels[starts[1:]]
+        return {"input_ids": ids[index], "targets": targets, "positions": positions}
+
+    def _checked_tokens(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The store's ids and labels, checked in these stretches and the token after each."""
+        gaps = np.flatnonzero(starts[1:] != stops[:-1])
+        for start, stop in zip(starts[[0, *gaps + 1]], stops[[*gaps, -1]], strict=True):
+            for array in {self.store.ids, self.store.labels}:
+                array.read(start, stop + 1)
+        return self.store.ids.unchecked, self.store.labels.unchecked
 
 
 def _write(folder: Path, store: TokenStore, packing: Packing) -> dict[str, Any]:
+    if store.has_labels:
+        store.labels.read()
     counts = Counter(dict.fromkeys(["examples", "overlong", "tokens", "targets", "idle"], 0))
     examples = _joined(islice(_selected(store, packing), packing.max_samples))
     if packing.method == "concat":
@@ -88,7 +99,7 @@ def _write(folder: Path, store: TokenStore, packing: Packing) -> dict[str, Any]:
 
 def _targets_in(store: TokenStore, piece: Piece) -> int:
     start, length, goes_on = piece
-    labels = store.labels[start + 1 : start + length + goes_on]
+    labels = store.labels.unchecked[start + 1 : start + length + goes_on]
     return int(np.count_nonzero(labels != NO_TARGET)) if store.has_labels else len(labels)
 
 
@@ -96,7 +107,7 @@ def _selected(store: TokenStore, packing: Packing) -> Iterator[tuple[int, int, b
     """The start and end of each example on this side of the holdout, and whether it joins on."""
     share, start = packing.holdout, 0
     for first in range(0, len(store.ends), _WINDOW):
-        window = (each[first : first + _WINDOW].tolist() for each in (store.ends, store.joins))
+        window = (each.read(first, first + _WINDOW).tolist() for each in (store.ends, store.joins))
         for number, (end, joins) in enumerate(zip(*window, strict=True), first):
             held_out = int((number + 1) * share + 0.5) > int(number * share + 0.5)
             if held_out == packing.takes_held_out:

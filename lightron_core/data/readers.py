@@ -1,19 +1,21 @@
 """Streams the records of one file, in flat memory, each with the line that it stands on."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from lightron_core.data.records import Columns, Record, error_at
+from lightron_core.data.columnar import read_columnar
+from lightron_core.data.records import JUDGEMENTS, MAX_RECORD, TOO_LONG, Columns, Record
+from lightron_core.data.values import TOO_DEEP, error_at
 from lightron_core.errors import LightronError, first_line
-from lightron_core.textfile import DECOMPRESSORS, open_binary, open_text
+from lightron_core.textfile import DECOMPRESSORS, open_text
 
-MAX_RECORD = 64 << 20
 PLAIN_TEXT = (".txt", ".text", ".md")
 _PART = 16 << 10  # characters in one part of a long text
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -35,24 +37,47 @@ def format_of(path: Path) -> str:
 
 def read_file(path: Path, reading: Reading) -> Iterator[Record]:
     if (suffix := format_of(path)) in (".parquet", ".arrow"):
-        yield from _read_columnar(path, suffix, reading)
+        yield from read_columnar(path, suffix, reading.columns)
     else:
         with open_text(path, reading.encoding) as stream:
             yield from _TEXT_FORMATS[suffix](path, stream, reading)
+
+
+class _Lines:
+    """The lines of a stream. Those of one record may together not pass the limit."""
+
+    def __init__(self, path: Path, stream: TextIO) -> None:
+        self._path, self._stream = path, stream
+        self._number = self._first = 1
+        self._room = MAX_RECORD
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self._stream.readline(self._room + 2):
+            self._room -= len(line.removesuffix("\n")) + (self._number > self._first)
+            if self._room < 0:
+                raise error_at(f"{self._path}:{self._first}", TOO_LONG)
+            self._number += 1
+            yield line
+
+    def end_record(self) -> None:
+        self._first, self._room = self._number, MAX_RECORD
 
 
 def _read_text(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record]:
     if reading.text_unit == "file":
         yield from _parts(path, stream)
         return
-    lines: list[str] = []
-    for number, line in enumerate(chain(stream, [""]), 1):
+    source, text, first = _Lines(path, stream), io.StringIO(), 0
+    for number, line in enumerate(chain(source, [""]), 1):
         if line.strip():
-            lines.append(line)
-        if lines and (reading.text_unit == "line" or not line.strip()):
-            first, text = number - len(lines) + bool(line.strip()), "".join(lines)
-            yield Record(f"{path}:{first}", {"text": text.removesuffix("\n")}, len(text))
-            lines = []
+            text.write(line)
+            first = first or number
+        if reading.text_unit == "line" or not line.strip():
+            source.end_record()
+            if first:
+                whole = text.getvalue()
+                yield Record(f"{path}:{first}", {"text": whole.removesuffix("\n")}, len(whole))
+                text, first = io.StringIO(), 0
 
 
 def _parts(path: Path, stream: TextIO) -> Iterator[Record]:
@@ -79,8 +104,9 @@ class _JsonStream:
     def _refill(self) -> bool:
         rest = self._text[self._at :]
         if len(rest) > MAX_RECORD:
-            raise error_at(self.place, f"one record is past the limit of {MAX_RECORD >> 20} MiB")
-        if more := self._stream.read(max(1 << 20, len(rest))):
+            raise error_at(self.place, TOO_LONG)
+        wanted = min(max(1 << 20, len(rest)), MAX_RECORD + 1 - len(rest))
+        if more := self._stream.read(wanted):
             self._text, self._at = rest + more, 0
         return bool(more)
 
@@ -112,7 +138,9 @@ class _JsonStream:
                     fault = error.msg.removesuffix(" at").removesuffix(" starting")
                     cause = f"this is not valid JSON: {fault} on line {line}"
                     raise error_at(self.place, cause) from None
-            except (RecursionError, ValueError) as error:
+            except RecursionError:
+                raise error_at(self.place, TOO_DEEP) from None
+            except ValueError as error:
                 raise error_at(
                     self.place, f"this JSON cannot be read: {first_line(error)}"
                 ) from None
@@ -164,17 +192,24 @@ def _find_header(path: Path, head: list[str], columns: Columns) -> tuple[int, st
 
 
 def _read_table(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record]:
-    csv.field_size_limit(MAX_RECORD)
-    head = list(islice(stream, 20))  # a title may stand above the header
+    csv.field_size_limit(2 * MAX_RECORD)
+    source, head = _Lines(path, stream), []
+    for line in islice(source, 20):  # a title may stand above the header
+        head.append(line)
+        source.end_record()
+        if len(line) > 1 << 20:
+            break
     if not "".join(head).strip(' \t\n,;|"'):
         return
     above, delimiter, names = _find_header(path, head, reading.columns)
     padded = f"{delimiter} " in head[above]
     rows = csv.reader(
-        chain(head[above + 1 :], stream), delimiter=delimiter, skipinitialspace=padded, strict=True
+        chain(head[above + 1 :], source), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
-    needed = 1 + max(map(names.index, reading.columns.forms_in(names)[0].values()))
+    form = reading.columns.forms_in(names)[0]
+    needed = 1 + max(names.index(form[column]) for column in form if column not in JUDGEMENTS)
     while True:
+        source.end_record()
         place = f"{path}:{above + 2 + rows.line_num}"
         try:
             if (cells := next(rows, None)) is None:
@@ -189,37 +224,6 @@ def _read_table(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record
         yield Record(
             place, dict(zip(names, cells, strict=False)), sum(map(len, cells)) + len(cells)
         )
-
-
-def _read_columnar(path: Path, suffix: str, reading: Reading) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    def batches(stream: Any) -> Any:
-        if suffix == ".parquet":
-            return pyarrow.parquet.ParquetFile(stream).iter_batches(1024)
-        if stream.peek(6)[:6] != b"ARROW1":
-            return pyarrow.ipc.open_stream(stream)
-        reader = pyarrow.ipc.open_file(stream)
-        return map(reader.get_batch, range(reader.num_record_batches))
-
-    try:
-        with open_binary(path) as stream:
-            yield from read_batches(str(path), batches(stream), reading.columns)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise error_at(str(path), f"cannot be read as {suffix[1:]}: {first_line(error)}") from None
-
-
-def read_batches(origin: str, batches: Any, columns: Columns) -> Iterator[Record]:
-    """The rows of Arrow batches, without converting columns that no example uses."""
-    number = 0
-    for batch in batches:
-        used = {name for form in columns.forms_in(batch.schema.names) for name in form.values()}
-        for start in range(0, batch.num_rows, 1024):
-            part = batch.slice(start, 1024)
-            for values in (part.select(sorted(used)) if used else part).to_pylist():
-                number += 1
-                yield Record(f"{origin}, row {number}", values)
 
 
 _TEXT_FORMATS: dict[str, Callable[[Path, TextIO, Reading], Iterator[Record]]] = {

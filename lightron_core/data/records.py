@@ -1,14 +1,27 @@
 """A record as it stands in a source, and the example that its columns make."""
 
-import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightron_core.data.messages import Turn, decoded, plain_turn, read_turns
+from lightron_core.data.values import (
+    TOO_DEEP,
+    check_nesting,
+    error_at,
+    integers_of,
+    parsed,
+    plain_name,
+    text_of,
+    truth_of,
+)
 from lightron_core.engine.batch import NO_TARGET
 from lightron_core.errors import LightronError, suggest
+
+MAX_RECORD = 64 << 20
+TOO_LONG = f"one record is past the limit of {MAX_RECORD >> 20} MiB"
 
 
 class Record(NamedTuple):
@@ -28,18 +41,14 @@ class Text:
 
 
 @dataclass
-class Completion:
-    prompt: str
-    completion: str
-    system: str = ""
-    tools: Any = None
-
-
-@dataclass
 class Conversation:
-    messages: list[dict[str, Any]]
+    turns: list[Turn]
     tools: Any = None
-    first_learned: int = 0
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    needs_template: bool = True
+    """False for a prompt and its completion, which can also be joined as they are."""
+    has_history: bool = False
 
 
 @dataclass
@@ -50,23 +59,22 @@ class Tokens:
     """Whether it goes on from the example before, as a part of the same text."""
 
 
-Example = Text | Completion | Conversation | Tokens
+Example = Text | Conversation | Tokens
 
+_MASKS = ("completion_mask", "assistant_masks")
+_TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
+_FOR_TEMPLATE = ("system", "tools", "chat_template_kwargs", *_TEMPLATE_ARGUMENTS)
+# Columns that are read only to warn that the data is meant for another kind of training.
+JUDGEMENTS = ("label", "kto_tag", "rejected", "rejected_response")
 # The forms that a record can have, in order of preference: the columns needed, and those optional.
 _FORMS = {
-    ("input_ids",): ("labels", "attention_mask"),
-    ("messages",): ("system", "tools"),
-    ("conversations",): ("system", "tools"),
-    ("prompt", "completion"): ("system", "tools"),
-    ("instruction", "output"): ("input", "system"),
+    ("input_ids",): ("labels", "attention_mask", *_MASKS),
+    ("messages",): (*_FOR_TEMPLATE, *JUDGEMENTS),
+    ("conversations",): (*_FOR_TEMPLATE, *JUDGEMENTS),
+    ("prompt", "completion"): ("history", *_FOR_TEMPLATE, *JUDGEMENTS),
+    ("instruction", "output"): ("input", "history", *_FOR_TEMPLATE, *JUDGEMENTS),
     ("text",): (),
 }
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
-
-
-def _plain(name: object) -> str:
-    return " ".join(str(name).replace("\ufeff", "").split()).casefold()
 
 
 class Columns:
@@ -101,7 +109,7 @@ class Columns:
     def _find(self, column: str, names: tuple[str, ...]) -> str | None:
         wanted = self._renamed.get(column, column)
         matches = [n for n in names if n == wanted] or [
-            n for n in names if _plain(n) == _plain(wanted)
+            n for n in names if plain_name(n) == plain_name(wanted)
         ]
         if len(matches) > 1:
             raise LightronError(
@@ -114,6 +122,12 @@ class Columns:
             if not self._find(column, tuple(names)):
                 return f"dataset.columns names {name!r}, which is not here. {suggest(name, names)}"
         found = ", ".join(map(repr, names))
+        if {"chosen", "rejected"} <= set(map(plain_name, names)):
+            return (
+                f"found the columns {found:.200}: this is preference data, and next-token "
+                "training cannot learn from `rejected`. To train on the chosen answers alone, set "
+                "dataset.columns to `{prompt: prompt, completion: chosen}` or `{messages: chosen}`"
+            )
         return (
             f"found the columns {found:.200}, but an example needs `text`, `messages`, "
             "`prompt` and `completion`, or `input_ids`. Name yours in dataset.columns, as in "
@@ -134,118 +148,133 @@ class Columns:
                 if example := _example(values, record):
                     return example
             return None
-        except LightronError as error:
-            raise error_at(record.place, error) from None
+        except (LightronError, RecursionError) as error:
+            cause = TOO_DEEP if isinstance(error, RecursionError) else error
+            raise error_at(record.place, cause) from None
 
-
-def error_at(place: str, error: object) -> LightronError:
-    text = str(error)
-    return LightronError(f"{place}: {text}{'' if text.endswith(('.', '?')) else '.'}")
+    def misuse(self, record: Record) -> str | None:
+        """A warning, if `record` judges its answers in a way that training would ignore."""
+        for form in self.forms_in(record.values)[:1]:
+            judged = {c: record.values[name] for c, name in form.items() if c in JUDGEMENTS}
+            for column, value in judged.items():
+                if column in ("label", "kto_tag") and truth_of(value) is not None:
+                    return (
+                        f"`{column}` marks answers as good or bad, as for KTO, but next-token "
+                        "training learns the bad ones too"
+                    )
+                is_deliberate = "chosen" in map(plain_name, self._renamed.values())
+                if column.startswith("rejected") and value and not is_deliberate:
+                    return f"this is preference data, and next-token training ignores `{column}`"
+        return None
 
 
 def _example(values: dict[str, Any], record: Record) -> Example | None:
     if "input_ids" in values:
         return _tokens(values)
     if "text" in values:
-        text = _string(values, "text")
+        text = text_of(values["text"], "text")
         is_part = not (record.opens and record.closes)
         return Text(text, record.opens, record.closes) if text.strip() or is_part else None
-    system, tools = _string(values, "system"), _parsed(values, "tools") or None
-    if "instruction" in values:
-        parts = _string(values, "instruction"), _string(values, "input")
-        values = {"prompt": "\n\n".join(filter(None, parts)), "completion": values["output"]}
-    if "prompt" not in values:
-        column = "messages" if "messages" in values else "conversations"
-        messages = _messages(_parsed(values, column))
-        return Conversation(_opened_with(system, messages), tools) if messages else None
-    if isinstance(values["prompt"], list):
-        before, answer = _opened_with(system, _messages(values["prompt"])), values["completion"]
-        after = answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
-        return Conversation(before + _messages(after), tools, len(before))
-    prompt, completion = _string(values, "prompt"), _string(values, "completion")
-    return Completion(prompt, completion, system, tools) if completion.strip() else None
-
-
-def _opened_with(system: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    opening = [{"role": "system", "content": system}]
-    return opening + messages if system and messages[:1] != opening else messages
-
-
-def _string(values: Mapping[str, Any], column: str) -> str:
-    value = values.get(column)
-    if value is None or value != value:  # pandas writes an empty cell as NaN
-        return ""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise LightronError(f"`{column}` must be text, found {value!r:.60}")
-    try:
-        str(value).encode()
-    except UnicodeEncodeError as error:
-        raise LightronError(
-            f"`{column}` holds half a character: {error.object[error.start]!a}"
-        ) from None
-    return str(value)
-
-
-def _parsed(values: Mapping[str, Any], column: str) -> Any:
-    """A table's cell holds a list as JSON."""
-    value = values.get(column)
-    if not isinstance(value, str):
-        return value
-    try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
-        raise LightronError(f"`{column}` must be a list, found the text {value!r:.60}") from None
-
-
-def _integers(values: Mapping[str, Any], column: str) -> np.ndarray | None:
-    if (value := _parsed(values, column)) is None:
+    if not (conversation := _exchange(values)):
         return None
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        array = np.asarray(None)
-    whole = array.dtype.kind in "iu" or (array.dtype.kind == "f" and (array == array.round()).all())
-    if array.ndim != 1 or not whole:
-        raise LightronError(f"`{column}` must be a list of whole numbers, found {value!r:.60}")
-    wrong = (array >= 2**31) | ((array < 0) & ((array != NO_TARGET) | (column != "labels")))
-    if wrong.any():
-        raise LightronError(f"`{column}` holds {array[wrong][0]}, which is in no vocabulary")
-    return array.astype(np.int32)
+    history = _history(parsed(values.get("history"), "history"))
+    turns = history + conversation.turns
+    opening = plain_turn("system", text_of(values.get("system"), "system"))
+    if opening.message["content"] and turns[0].message != opening.message:
+        turns = [opening, *turns]
+    tools = parsed(values.get("tools"), "tools") or None
+    tools = list(map(decoded, tools)) if isinstance(tools, list) else tools
+    check_nesting(tools)
+    arguments = _template_arguments(values)
+    return replace(
+        conversation, turns=turns, tools=tools, arguments=arguments, has_history=bool(history)
+    )
+
+
+def _exchange(values: dict[str, Any]) -> Conversation | None:
+    """The turns of a record's main columns."""
+    for column in ("messages", "conversations"):
+        if column in values:
+            turns = read_turns(parsed(values[column], column))
+            return Conversation(turns) if turns else None
+    if "instruction" in values:
+        parts = (text_of(values.get(column), column) for column in ("instruction", "input"))
+        prompt, answer = "\n\n".join(filter(None, parts)), values["output"]
+    else:
+        prompt, answer = values["prompt"], values["completion"]
+    before, after = _turns_in(prompt), _turns_in(answer)
+    if not after and not (completion := text_of(answer, "completion")).strip():
+        return None
+    return Conversation(
+        [
+            *(replace(turn, learned=False) for turn in before),
+            *([] if before else [plain_turn("user", text_of(prompt, "prompt"))]),
+            *(after or [plain_turn("assistant", completion)]),
+        ],
+        needs_template=bool(before or after),
+    )
+
+
+def _turns_in(value: Any) -> list[Turn]:
+    """The turns of a prompt or completion, which a table holds as JSON. Text has none."""
+    if isinstance(value, list):
+        return read_turns(value)
+    items = decoded(value)
+    return read_turns(items) if isinstance(items, list) and all(map(_is_message, items)) else []
+
+
+def _is_message(item: Any) -> bool:
+    keys = set(map(plain_name, item)) if isinstance(item, dict) else set()
+    return {"from", "value"} <= keys or ("role" in keys and bool({"content", "tool_calls"} & keys))
+
+
+def _history(pairs: Any) -> list[Turn]:
+    """Alpaca's earlier questions and answers."""
+    if not pairs:
+        return []
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        if isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs):
+            return read_turns(pairs)
+        raise LightronError(f"`history` must be a list of [question, answer], found {pairs!r:.60}")
+    return [
+        plain_turn(role, text_of(text, "history"))
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _template_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
+    column = "chat_template_kwargs"
+    arguments = parsed(values.get(column), column, "an object") or {}
+    if not isinstance(arguments, dict):
+        raise LightronError(f"`{column}` must be an object, found {arguments!r:.60}")
+    own_columns = {
+        "enable_thinking": truth_of(values.get("enable_thinking")),
+        "reasoning_effort": text_of(values.get("reasoning_effort"), "reasoning_effort") or None,
+        "documents": decoded(values.get("documents")),
+    }
+    if not isinstance(own_columns["documents"], list) or not all(
+        isinstance(document, dict) for document in own_columns["documents"]
+    ):
+        del own_columns["documents"]  # not transformers' form, so a column with another meaning
+    arguments = {k: v for k, v in (*own_columns.items(), *arguments.items()) if v not in (None, [])}
+    check_nesting(arguments)
+    return arguments
 
 
 def _tokens(values: Mapping[str, Any]) -> Tokens | None:
-    ids, labels, mask = (_integers(values, c) for c in ("input_ids", "labels", "attention_mask"))
-    if ids is None:
+    arrays = {column: integers_of(value, column) for column, value in values.items()}
+    if (ids := arrays["input_ids"]) is None:
         return None
-    for name, other in (("labels", labels), ("attention_mask", mask)):
-        if other is not None and len(other) != len(ids):
-            raise LightronError(f"`{name}` has {len(other)} items, but `input_ids` has {len(ids)}")
-    if mask is not None:
-        ids, labels = ids[mask != 0], None if labels is None else labels[mask != 0]
-    return Tokens(ids, labels) if len(ids) else None
-
-
-def _messages(turns: Any) -> list[dict[str, Any]]:
-    if not isinstance(turns, list | None) or not all(isinstance(t, dict) for t in turns or ()):
-        raise LightronError(
-            f"expected a list of messages with role and content, found {turns!r:.60}"
-        )
-    messages = []
-    for number, turn in enumerate(turns or (), 1):
-        message = {_plain(key): value for key, value in turn.items() if value is not None}
-        speaker = _plain(message.pop("from", message.get("role")))
-        if (role := _ROLES.get(speaker, speaker)) not in _KNOWN_ROLES:
+    for column, array in arrays.items():
+        if array is not None and len(array) != len(ids):
             raise LightronError(
-                f"message {number} has the role {role!r}. {suggest(role, _KNOWN_ROLES)}"
+                f"`{column}` has {len(array)} items, but `input_ids` has {len(ids)}"
             )
-        content = message.pop("value", message.get("content"))
-        if content is None and "tool_calls" not in message:
-            raise LightronError(f"message {number} has no `content`")
-        if isinstance(content, list) and all(
-            isinstance(p, dict) and p.get("text") for p in content
-        ):
-            content = "".join(_string(part, "text") for part in content)
-        messages.append(
-            message | {"role": role, "content": _string({"content": content}, "content")}
-        )
-    return messages
+    labels = arrays.get("labels")
+    for column in _MASKS:
+        if (learned := arrays.get(column)) is not None:
+            labels = np.where(learned != 0, ids if labels is None else labels, NO_TARGET)
+    if (real := arrays.get("attention_mask")) is not None:
+        ids, labels = ids[real != 0], None if labels is None else labels[real != 0]
+    return Tokens(ids, labels) if len(ids) else None

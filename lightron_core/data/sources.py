@@ -2,7 +2,6 @@
 
 import glob
 import sysconfig
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -10,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from lightron_core.config.schema import SourceOptions
-from lightron_core.data.cache import cache_root, content_digest, digest
+from lightron_core.data.cache import content_digest, file_stamps
+from lightron_core.data.columnar import read_batches
 from lightron_core.data.folders import by_split, data_files
 from lightron_core.data.readers import (
     FORMATS,
     PLAIN_TEXT,
     Reading,
     format_of,
-    read_batches,
     read_file,
 )
 from lightron_core.data.records import Columns, Record
 from lightron_core.errors import LightronError, first_line, nearest_path, suggest
-from lightron_core.model.hub import is_hub_name
+from lightron_core.model.hub import Hub, is_hub_name
 
 _NOT_LIBRARY = {
     "site-packages",
@@ -43,12 +42,36 @@ class Source:
     """What the records' `progress` adds up to, if that is known."""
     left_out: int = 0
     """Files in its folder that belong to other splits."""
+    has_changed: Callable[[], bool] = lambda: False
+    """Whether its files were written to after `key` was made."""
 
 
-def open_source(options: SourceOptions, packing: str, place: str) -> Source:
-    names = options.name if isinstance(options.name, list) else [str(options.name)]
+def _watched(files: list[Path]) -> Callable[[], bool]:
+    before = file_stamps(files)
+    return lambda: file_stamps(files) != before
+
+
+def _names(options: SourceOptions) -> list[str]:
+    return options.name if isinstance(options.name, list) else [str(options.name)]
+
+
+def _is_on_hub(name: str) -> bool:
+    return is_hub_name(name) and format_of(Path(name)) not in FORMATS
+
+
+def pin_commits(options: SourceOptions, place: str, hub: Hub) -> None:
+    """Have `hub` find the commit of each hub data set in `options`."""
+    for name in filter(_is_on_hub, _names(options)):
+        try:
+            hub.dataset_commit(name, options.revision)
+        except LightronError as error:
+            raise LightronError(f"{place}: {error} {nearest_path(Path(name))}".strip()) from None
+
+
+def open_source(options: SourceOptions, packing: str, place: str, hub: Hub) -> Source:
+    pin_commits(options, place, hub)
     try:
-        sources = [_open(name, options, packing) for name in names]
+        sources = [_open(name, options, packing, hub) for name in _names(options)]
     except _BadName as error:
         raise LightronError(f"{place}: {error}") from None
     sizes = [source.size for source in sources]
@@ -57,6 +80,7 @@ def open_source(options: SourceOptions, packing: str, place: str) -> Source:
         lambda: chain.from_iterable(source.records() for source in sources),
         None if None in sizes else sum(filter(None, sizes)),
         sum(source.left_out for source in sources),
+        lambda: any(source.has_changed() for source in sources),
     )
 
 
@@ -70,12 +94,12 @@ def _refuse(options: SourceOptions, what: str, *keys: str) -> None:
             raise _BadName(f"`{key}` has no meaning for {what}.")
 
 
-def _open(name: str, options: SourceOptions, packing: str) -> Source:
+def _open(name: str, options: SourceOptions, packing: str, hub: Hub) -> Source:
     path, columns = Path(name).expanduser(), Columns(options.columns)
     if name.startswith("builtin:"):
         return _builtin(name, options)
-    if is_hub_name(name) and format_of(path) not in FORMATS:
-        return _hub(name, options, columns)
+    if _is_on_hub(name):
+        return _hub(name, options, columns, hub.dataset_commit(name, options.revision))
     _refuse(options, "local data", "subset", "revision")
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         return _saved(path, options, columns)
@@ -87,11 +111,13 @@ def _open(name: str, options: SourceOptions, packing: str) -> Source:
     unit = automatic if options.text_unit == "auto" else options.text_unit
     reading = Reading(columns, unit, options.encoding)
     measurable = all(f.suffix.lower() in FORMATS[:-2] for f in files)
+    has_changed = _watched(files)
     return Source(
         [content_digest(files), formats, unit],
         lambda: chain.from_iterable(read_file(file, reading) for file in files),
         sum(file.stat().st_size for file in files) if measurable else None,
         left_out,
+        has_changed,
     )
 
 
@@ -171,15 +197,17 @@ def _saved(folder: Path, options: SourceOptions, columns: Columns) -> Source:
         folder /= split
     elif split != "train":
         raise _BadName(f"{folder} has no splits, so none is called {split!r}.")
+    has_changed = _watched(files := sorted(folder.glob("data-*.arrow")))
     return Source(
-        content_digest(sorted(folder.glob("data-*.arrow"))),
+        content_digest(files),
         lambda: _records_of(str(folder), lambda lib: lib.load_from_disk(str(folder)), columns),
+        has_changed=has_changed,
     )
 
 
-def _hub(name: str, options: SourceOptions, columns: Columns) -> Source:
+def _hub(name: str, options: SourceOptions, columns: Columns, commit: str) -> Source:
     _refuse(options, "a hub data set", "text_unit", "encoding")
-    commit, split = _commit(name, options.revision), options.split or "train"
+    split = options.split or "train"
     # A few examples are streamed; all of them are safer downloaded first.
     how = {
         "split": split,
@@ -192,25 +220,3 @@ def _hub(name: str, options: SourceOptions, columns: Columns) -> Source:
             name, lambda lib: lib.load_dataset(name, options.subset, **how), columns
         ),
     )
-
-
-def _commit(name: str, revision: str | None) -> str:
-    """Remembered, so that many ranks ask once and a cached data set works without a network."""
-    from huggingface_hub import HfApi
-
-    memo = cache_root() / "commits" / digest([name, revision])
-    known = memo.read_text() if memo.exists() else ""
-    if known and time.time() - memo.stat().st_mtime < 3600:
-        return known
-    try:
-        commit = str(HfApi().dataset_info(name, revision=revision, timeout=20).sha)
-    except Exception as error:
-        if known:
-            return known
-        raise _BadName(
-            f"{name} is no file or folder here, and the hub did not give it: {first_line(error)} "
-            f"{nearest_path(Path(name))}"
-        ) from None
-    memo.parent.mkdir(parents=True, exist_ok=True)
-    memo.write_text(commit)
-    return commit

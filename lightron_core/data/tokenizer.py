@@ -9,7 +9,8 @@ import numpy as np
 from lightron_core.config.schema import ModelOptions
 from lightron_core.data.cache import content_digest
 from lightron_core.errors import LightronError, first_line
-from lightron_core.model.hub import SMALL_FILES, fetch, small_files
+from lightron_core.model.hub import SMALL_FILES, Hub, small_files
+from lightron_core.textfile import read_json
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _BYTES_END = "<|end|>"
@@ -25,10 +26,21 @@ class Tokenizer:
     def size(self) -> int:
         return len(self.full) if self.folder else 257
 
-    @property
+    @cached_property
     def end_ids(self) -> list[int]:
         end = self.full.eos_token_id if self.folder else 256
         return [] if end is None else [end]
+
+    @cached_property
+    def end_text(self) -> str:
+        return str(self.full.eos_token or "") if self.folder else ""
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens at which the model beside this tokenizer stops generating."""
+        path = self.folder and self.folder / "generation_config.json"
+        stops = read_json(path).get("eos_token_id") if path and path.exists() else None
+        return [stops] if isinstance(stops, int) else list(stops or ())
 
     @cached_property
     def start_ids(self) -> list[int]:
@@ -78,13 +90,14 @@ class Tokenizer:
             raise LightronError(f"model.tokenizer: cannot load {self.folder}: {cause}") from None
 
 
-def find_tokenizer(options: ModelOptions, model_folder: Path | None) -> Tokenizer | None:
+def find_tokenizer(options: ModelOptions, model_folder: Path | None, hub: Hub) -> Tokenizer | None:
     """None for a model that comes without one, which can still train on token ids."""
     name = options.tokenizer
     if name == "bytes" or not (name or model_folder):
         return Tokenizer(None)
     patterns = small_files(options.trust_remote_code)
-    folder = fetch(name, patterns, "model.tokenizer") if name else model_folder
+    is_the_models = name in (None, options.name)
+    folder = model_folder if is_the_models else hub.fetch(str(name), patterns, "model.tokenizer")
     if folder and any((folder / file).exists() for file in _VOCABULARY_FILES):
         return Tokenizer(folder, options.trust_remote_code)
     if name:

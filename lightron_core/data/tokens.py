@@ -8,7 +8,7 @@ each example: whether it is a part of a long text that goes on from the one befo
 import hashlib
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,12 +16,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from lightron_core.config.schema import DatasetOptions, SourceOptions
-from lightron_core.data.cache import cached
-from lightron_core.data.encoding import Encoder, read_template
+from lightron_core.data.cache import CachedArray, cached
+from lightron_core.data.encoding import ChatSettings, Encoder
 from lightron_core.data.records import Columns, Example, Record, Tokens
 from lightron_core.data.sources import Source, open_source
 from lightron_core.data.tokenizer import Tokenizer
 from lightron_core.engine.batch import NO_TARGET
+from lightron_core.errors import LightronError
+from lightron_core.model.hub import Hub
 
 Progress = Callable[[int, int | None, int], None]
 """Is told how far a source has been read, of how much if that is known, and the tokens so far."""
@@ -30,10 +32,11 @@ _BATCH_EXAMPLES = 2048
 _BATCH_CHARACTERS = 2 << 20
 
 
-def map_array(path: Path, dtype: type) -> np.ndarray:
-    return (
-        np.memmap(path, dtype, "r").view(np.ndarray) if path.stat().st_size else np.zeros(0, dtype)
-    )
+_READINGS = 3
+
+
+class _SourceChanged(Exception):
+    pass
 
 
 class TokenStore:
@@ -42,24 +45,37 @@ class TokenStore:
         source: SourceOptions,
         dataset: DatasetOptions,
         tokenizer: Tokenizer | None,
+        hub: Hub,
         place: str,
         progress: Progress,
     ) -> None:
-        opened = open_source(source, dataset.packing, place)
-        template = read_template(dataset.chat_template)
+        chat = ChatSettings.of(dataset)
         settings = source.model_dump(include={"max_samples", "columns", "encoding"})
-        key = [opened.key, settings, template, tokenizer and tokenizer.fingerprint()]
+        how = [settings, chat.template, chat.arguments, tokenizer and tokenizer.fingerprint()]
 
         def build(folder: Path) -> dict[str, Any]:
-            return _write(folder, opened, source, Encoder(tokenizer, template), progress)
+            try:
+                return _write(folder, opened, source, Encoder(tokenizer, chat), progress)
+            finally:  # also after an error, which may have come from half a line
+                if opened.has_changed():
+                    raise _SourceChanged
 
-        folder, self.facts = cached("tokens", key, build)
-        self.key = folder.name
-        self.ids = map_array(folder / "ids.bin", np.int32)
-        self.ends = map_array(folder / "ends.bin", np.int64)
-        self.joins, self.left_out = map_array(folder / "joins.bin", np.bool_), opened.left_out
+        for _ in range(_READINGS):
+            opened = open_source(source, dataset.packing, place, hub)
+            with suppress(_SourceChanged):
+                folder, self.facts = cached("tokens", [opened.key, *how], build)
+                break
+        else:
+            raise LightronError(
+                f"{place}: {source.name} changed each of the {_READINGS} times that it was read. "
+                "Wait until it is written, or train on a copy."
+            )
+        self.key, self.left_out = folder.name, opened.left_out
+        self.ids = CachedArray(folder / "ids.bin", np.int32)
+        self.ends = CachedArray(folder / "ends.bin", np.int64)
+        self.joins = CachedArray(folder / "joins.bin", np.bool_)
         self.has_labels = (folder / "labels.bin").exists()
-        self.labels = map_array(folder / "labels.bin", np.int32) if self.has_labels else self.ids
+        self.labels = CachedArray(folder / "labels.bin", np.int32) if self.has_labels else self.ids
 
 
 def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
@@ -81,9 +97,12 @@ def _write(
     with ExitStack() as files:
         writer = _Writer(folder, files)
         for batch in _batches(islice(opened.records(), options.max_samples)):
-            examples: list[tuple[str, Example]] = [
-                (record.place, example) for record in batch if (example := columns.example(record))
-            ]
+            examples: list[tuple[str, Example]] = []
+            for record in batch:
+                if example := columns.example(record):
+                    examples.append((record.place, example))
+                    if warning := columns.misuse(record):
+                        encoder.notices.add(warning, record.place)
             encoded = zip((place for place, _ in examples), encoder.encode(examples), strict=True)
             kept = {n: pair for n, pair in enumerate(encoded) if len(pair[1].ids)}
             if kept:
@@ -94,6 +113,9 @@ def _write(
     return writer.facts | {
         "empty": empty,
         "is_text": encoder.used_tokenizer,
+        "is_chat": encoder.used_template,
+        "revised": encoder.revised,
+        "warnings": encoder.notices.warnings(),
         "content": writer.content(),
     }
 
@@ -123,7 +145,9 @@ class _Writer:
     def add(self, places: tuple[str, ...], examples: tuple[Tokens, ...]) -> None:
         facts = self.facts
         ids = np.concatenate([example.ids for example in examples])
-        labels = np.concatenate([e.ids if e.labels is None else e.labels for e in examples])
+        labels = np.concatenate(
+            [e.ids if e.labels is None else e.labels for e in examples], dtype=np.int32
+        )
         lengths = np.array([len(example.ids) for example in examples])
         starts = lengths.cumsum() - lengths
         ends = facts["tokens"] + starts + lengths

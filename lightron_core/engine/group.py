@@ -50,7 +50,8 @@ class Request:
     receives: Transfers = ()
 
     def describe(self) -> str:
-        return f"{self.operation} on {self.group.name} ({self.purpose})"
+        tag = f" [{self.group.tag}]" if self.group.tag else ""
+        return f"{self.operation} on {self.group.name}{tag} ({self.purpose})"
 
     @property
     def bytes_sent(self) -> int:
@@ -90,6 +91,8 @@ class Group:
     """This rank's place in `ranks`."""
     process_group: Any
     _communicate: Callable[[Request], Handle]
+    tag: str = ""
+    """What tells it from another group of the same ranks."""
 
     @property
     def size(self) -> int:

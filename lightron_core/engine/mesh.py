@@ -59,7 +59,7 @@ class Mesh:
         key = repr((axes, tag))
         if key not in self._groups:
             name = "+".join(dict.fromkeys(axis.name for axis in axes)) or "self"
-            self._groups[key] = self._create(key, name, self.ranks(axes))
+            self._groups[key] = self._create(key, name, tag, self.ranks(axes))
         return self._groups[key]
 
     def seed(self, *keys: object, differ: Iterable[Axis] = ()) -> int:
@@ -67,7 +67,7 @@ class Mesh:
         coordinates = [axis.coordinate(self.rank) for axis in differ]
         return stable_seed(self._seed, keys, coordinates)
 
-    def _create(self, key: str, name: str, ranks: list[int]) -> Group:
+    def _create(self, key: str, name: str, tag: str, ranks: list[int]) -> Group:
         if self.frozen:
             raise LightronError(f"the group {name} is asked for too late. Ask in wrap_model.")
         # Members alone make a group, which keeps set-up flat in the number of ranks. torch names
@@ -82,4 +82,5 @@ class Mesh:
         if self._device.type == "cuda" and len(ranks) > 1:
             # NCCL connects at first use, which takes every member; a send involves only two.
             dist.all_reduce(torch.zeros(1, device=self._device), group=process_group)
-        return Group(name, tuple(ranks), ranks.index(self.rank), process_group, self._communicate)
+        index = ranks.index(self.rank)
+        return Group(name, tuple(ranks), index, process_group, self._communicate, tag)

@@ -2,20 +2,21 @@
 
 import dataclasses
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from lightron_core.config.yaml_reader import read_yaml
 from lightron_core.errors import LightronError, suggest
-from lightron_core.model.spec import FAMILIES
+from lightron_core.model.spec import FAMILIES, check_rope_keys
 
 _ALWAYS_KNOWN = {"model_type", "head_dim", "rope_theta", "rope_scaling", "torch_dtype"}
-# Keys that tools leave in config.json, which say nothing about what the model computes.
-_NOTES = re.compile(
-    r"_.*|.*_version|is_\w+_config|.*\.js_config|unsloth_\w+|\w+_token_id|task_specific_params"
-    r"|gradient_checkpointing|max_(sequence_)?length|use_bfloat16|tokenizer_class"
-)
+# Keys of no config class that transformers obeys all the same, each with its harmless value.
+_OBEYED = {"quantization_config": None, "is_causal": True}
+# These are counted through, so a huge one would take long before anything noticed its size.
+_MOST = dict.fromkeys(
+    ["num_hidden_layers", "num_attention_heads", "head_dim"], 4096
+) | dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 1 << 16)
+_ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"}
 _WINDOW_KEYS = {"num_hidden_layers", "use_sliding_window", "sliding_window", "max_window_layers"}
 
 
@@ -49,12 +50,12 @@ def make_config(
                 f"model.config.{key}: {family} has no such key. {suggest(key, known)}"
             )
     values, overrides = (
-        {kind.attribute_map.get(k, k): v for k, v in each.items()} for each in (values, overrides)
+        {kind.attribute_map.get(k, k): _with_floats(v) for k, v in each.items()}
+        for each in (values, overrides)
     )
     merged = _merge(values, overrides)
     for key, value in merged.items():
-        unused = family in FAMILIES and key not in known and not _NOTES.fullmatch(key)
-        if value and (unused or key == "quantization_config"):
+        if key in _OBEYED and value not in (None, {}, _OBEYED[key]):
             raise LightronError(
                 f"model.name: its config.json sets {key} to {value!r:.60}, which Lightron's "
                 f"{family} does not implement. If it is safe to ignore, say so with "
@@ -65,6 +66,7 @@ def make_config(
             value = merged[key] = read_yaml(value, f"model.config.{key}").value
         if type(value) is int and wanted is float:
             merged[key] = float(value)
+        _check_size(key, value, kind.attribute_map)
     if family in FAMILIES and "num_attention_heads" in merged:
         merged.setdefault("num_key_value_heads", merged["num_attention_heads"])
     try:
@@ -74,8 +76,32 @@ def make_config(
     except Exception as error:  # transformers validates with errors of many kinds
         cause = " ".join(str(error.__cause__ or error).split())
         raise LightronError(f"model.config: {cause}") from None
+    if family in FAMILIES:
+        given = overrides.get("rope_parameters") or overrides.get("rope_scaling") or {}
+        check_rope_keys(config, given)
     config.name_or_path = str(folder or "")
     return config
+
+
+def _with_floats(value: Any) -> Any:
+    """JSON has no infinity, so transformers writes it as {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return list(map(_with_floats, value))
+    if not isinstance(value, dict):
+        return value
+    if len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: _with_floats(inner) for key, inner in value.items()}
+
+
+def _check_size(key: str, value: Any, aliases: dict[str, str]) -> None:
+    limits = [most for name, most in _MOST.items() if key in (name, aliases.get(name))]
+    limit = min(limits, default=1 << 40 if key.endswith("_size") else None)
+    if limit and isinstance(value, int) and value > limit:
+        raise LightronError(
+            f"model.config.{key}: found {value:,}, but the limit is {limit:,}. No machine has the "
+            "memory for such a model."
+        )
 
 
 def _merge(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -98,13 +124,23 @@ def _merge(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def portable_config(config: Any) -> dict[str, Any]:
-    """The values of config.json, with RoPE in both the old keys and the new."""
+def portable_config(
+    config: Any, stored: dict[str, Any], overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """The values of config.json, for every reader of the model's own file, `stored`."""
+    if stored and not overrides and config.model_type not in FAMILIES:
+        return dict(stored)
     values = json.loads(config.to_json_string(use_diff=True))
+    changed = {*overrides, *(_ROPE_KEYS if _ROPE_KEYS & set(overrides) else ())}
+    for key, value in stored.items():
+        name = config.attribute_map.get(key, key)
+        if name not in values and not {key, name} & changed:
+            values[key] = value  # a key of an older release
+        elif name in values:
+            same = _with_floats(values[name]) == _with_floats(value)
+            values[key] = value if same else values[name]
     if config.model_type in FAMILIES:
-        scaling = {k: v for k, v in config.rope_parameters.items() if k != "rope_theta"}
+        scaled = config.rope_parameters["rope_type"] != "default"
         values["rope_theta"] = config.rope_parameters["rope_theta"]
-        values["rope_scaling"] = (
-            None if scaling["rope_type"] == "default" else config.rope_parameters
-        )
+        values["rope_scaling"] = config.rope_parameters if scaled else None
     return values

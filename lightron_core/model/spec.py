@@ -1,6 +1,6 @@
 """The decoder's sizes and switches, read from a transformers config of one of its families."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from lightron_core.errors import LightronError
@@ -114,9 +114,10 @@ def _refusal(key: str, config: Any, expected: str) -> LightronError:
 
 
 def _check(config: Any) -> None:
-    for key, value in config.to_dict().items():
+    own = {field.name: getattr(config, field.name, None) for field in fields(config)}
+    for key, value in (own | {"head_dim": config.head_dim}).items():
         is_size = key.endswith(("_size", "_heads", "_dim", "_step")) or key == "num_hidden_layers"
-        if (is_size or key == "sliding_window") and value is not None and value < 1:
+        if (is_size or key == "sliding_window") and isinstance(value, int) and value < 1:
             raise _refusal(key, config, "1 or more")
     heads = config.num_attention_heads
     if heads % config.num_key_value_heads:
@@ -130,16 +131,24 @@ def _check(config: Any) -> None:
         raise _refusal("hidden_act", config, "'silu'")
     if not 0 <= config.attention_dropout < 1:
         raise _refusal("attention_dropout", config, "at least 0 and less than 1")
-    if getattr(config, "router_jitter_noise", 0):
+    if own.get("router_jitter_noise"):
         raise _refusal("router_jitter_noise", config, "0, as routing has no noise here")
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if set(own.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         raise _refusal("layer_types", config, "full_attention and sliding_attention")
     rope = config.rope_parameters
     if rope["rope_type"] not in ROPE_TYPES:
         raise _refusal("rope_parameters", config, f"a rope_type among {', '.join(ROPE_TYPES)}")
-    if rope.get("partial_rotary_factor", 1) != 1:
+    # transformers' plain RoPE turns whole heads in these families, whatever the factor says.
+    if rope.get("partial_rotary_factor", 1) != 1 and rope["rope_type"] != "default":
         raise _refusal("rope_parameters", config, "no partial_rotary_factor")
-    if unknown := set(rope) - {*_ROPE_KEYS["default"], *_ROPE_KEYS[rope["rope_type"]]}:
+
+
+def check_rope_keys(config: Any, given: dict[str, Any]) -> None:
+    """A user's key without effect is a mistake. One in a model's own file is not."""
+    known = {*_ROPE_KEYS["default"], *_ROPE_KEYS.get(config.rope_parameters["rope_type"], given)}
+    if given.get("partial_rotary_factor", 1) != 1:
+        raise _refusal("rope_parameters", config, "no partial_rotary_factor")
+    if unknown := set(given) - known:
         raise _refusal("rope_parameters", config, f"no {min(unknown)} with this rope_type")
 
 

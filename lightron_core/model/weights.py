@@ -10,12 +10,13 @@ from torch import Tensor
 from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.checkpoint.storage import CheckpointWeights
 from lightron_core.engine.context import Context
+from lightron_core.engine.layout import even_share
 from lightron_core.engine.ledger import Entry
 from lightron_core.engine.mesh import stable_seed
 from lightron_core.errors import LightronError
 from lightron_core.model.base import Model
 from lightron_core.model.decoder import Decoder
-from lightron_core.model.hub import WEIGHT_FILES, fetch
+from lightron_core.model.hub import WEIGHT_FILES
 from lightron_core.model.parameters import Box, initialise
 from lightron_core.model.pretrained import SafetensorsWeights
 from lightron_core.model.source import ModelSource
@@ -62,6 +63,7 @@ class FirstWeights:
 
     def __init__(self, source: ModelSource, model: Model, ctx: Context) -> None:
         self._ledger, self._model_changes = ctx.ledger, ctx.stack.model_changes()
+        self._mesh = ctx.mesh
         self._stored: Weights | None = None
         self._keys: dict[Entry, str] = {}
         if source.options.pretrained:
@@ -98,9 +100,8 @@ class FirstWeights:
                     )
             self._match(CheckpointWeights(checkpoint), model)
             return
-        stored = SafetensorsWeights(
-            fetch(name, WEIGHT_FILES, "model.name"), isinstance(model, Decoder)
-        )
+        folder = source.hub.fetch(name, WEIGHT_FILES, "model.name", source.options.revision)
+        stored = SafetensorsWeights(folder, isinstance(model, Decoder))
         try:
             self._match(stored, model)
         except LightronError:
@@ -128,7 +129,7 @@ class FirstWeights:
                         "them and not the weights, set `model.weights: random`."
                     )
                 if key != self._keys.setdefault(entry, key):
-                    _check_tie(stored, keys[0], key, entry.shape)
+                    self._check_tie(stored, keys[0], key, entry.shape)
         if extra := [key for key in unused if not _DERIVED.fullmatch(key)]:
             raise LightronError(
                 f"model.name: its weights have {len(extra)} tensor(s) that this model has no place "
@@ -136,13 +137,15 @@ class FirstWeights:
                 "that they were trained with."
             )
 
-
-def _check_tie(stored: Weights, key: str, twin: str, shape: tuple[int, ...]) -> None:
-    box = Box.whole(shape).narrow(0, range(1024))
-    first, second = torch.empty(2, *box.sizes)
-    stored.read({key: (box, first), twin: (box, second)})
-    if not torch.equal(first, second):
-        raise LightronError(
-            f"model.name: the config ties {twin} to {key}, but the stored two differ. "
-            "Set `model.config: {tie_word_embeddings: false}`."
-        )
+    def _check_tie(self, stored: Weights, key: str, twin: str, shape: tuple[int, ...]) -> None:
+        """Every row is compared, each by one rank."""
+        rows = even_share(shape[0], self._mesh.size, self._mesh.rank)
+        for start in rows[::4096]:
+            box = Box.whole(shape).narrow(0, range(start, min(start + 4096, rows.stop)))
+            first, second = torch.empty(2, *box.sizes)
+            stored.read({key: (box, first), twin: (box, second)})
+            if not torch.equal(first, second):
+                raise LightronError(
+                    f"model.name: the config ties {twin} to {key}, but the stored two differ. "
+                    "Set `model.config: {tie_word_embeddings: false}` to keep both."
+                )

@@ -11,6 +11,7 @@ from lightron_core.model.decoder import Decoder
 from lightron_core.model.source import resolve_model
 from lightron_core.plan.machines import Machine
 from lightron_core.plan.rehearsal import Figures, rehearse
+from lightron_core.run.capacity import check_batch
 from lightron_core.run.preflight import dry_run
 
 # Of a device's memory, for the CUDA context, NCCL's buffers and the allocator's gaps.
@@ -38,6 +39,7 @@ def for_planning(config: Config) -> Config:
 
 def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
     config = for_planning(config)
+    check_batch(config, ranks, 1, config.training.seq_length)  # one rank's rows are really made
     source = resolve_model(config.model)
     trainer = dry_run(config, source, ranks)
     ctx, training = trainer.ctx, config.training

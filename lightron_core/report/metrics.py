@@ -3,23 +3,39 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightron_core.checkpoint.folder import write_durably
+from lightron_core.errors import counted
 
 Line = dict[str, Any]
 
 
-def read_metrics(output_dir: Path) -> Iterator[Line]:
-    """All whole lines: a crash may have cut the last one short."""
+def _parsed(text: bytes) -> Line | None:
+    try:
+        line = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(line, dict) or type(line.get("step", 0)) is not int:
+        return None
+    losses = (line[key] for key in ("loss", "eval_loss") if line.get(key) is not None)
+    return line if all("step" in line and type(loss) in (int, float) for loss in losses) else None
+
+
+def _texts(output_dir: Path) -> list[bytes]:
     path = output_dir / "metrics.jsonl"
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            yield json.loads(text)
-        except ValueError:
-            continue
+    return (
+        [text for text in path.read_bytes().splitlines() if text.strip()] if path.exists() else []
+    )
+
+
+def has_evaluation(output_dir: Path, step: int) -> bool:
+    with suppress(OSError):
+        lines = filter(None, map(_parsed, _texts(output_dir)))
+        return any("eval_loss" in line and line.get("step") == step for line in lines)
+    return False
 
 
 def _finite(value: Any) -> Any:
@@ -40,14 +56,31 @@ class MetricsFile:
         """Keep the lines up to step `done`. Later ones move to metrics.discarded.jsonl."""
         path = output_dir / "metrics.jsonl"
         self.kept: list[Line] = []
-        discarded: list[Line] = []
-        for line in read_metrics(output_dir):
-            (self.kept if done and line.get("step", 0) <= done else discarded).append(line)
+        self.warnings: list[str] = []
+        texts, kept, discarded, damaged = _texts(output_dir), [], [], []
+        for number, text in enumerate(texts, 1):
+            line = _parsed(text)
+            if line is not None and done and line.get("step", 0) <= done:
+                self.kept.append(line)
+                kept.append(text + b"\n")
+            else:
+                discarded.append(text + b"\n")
+            if line is None and number < len(texts):  # a crash may have cut the last one short
+                damaged.append(number)
+        moved = "moved to metrics.discarded.jsonl"
+        if damaged:
+            lines = counted(len(damaged), "damaged line")
+            self.warnings.append(f"{path} has {lines}, first line {damaged[0]}; {moved}")
+        if discarded and not done:
+            self.warnings.append(
+                f"{output_dir} has no checkpoint, so the run starts from step 0. Its earlier "
+                f"metrics are {moved}"
+            )
         if discarded:
-            with (output_dir / "metrics.discarded.jsonl").open("a") as file:
-                file.writelines(map(as_line, discarded))
+            with (output_dir / "metrics.discarded.jsonl").open("ab") as file:
+                file.writelines(discarded)
         fresh = output_dir / ".metrics.jsonl"
-        write_durably(fresh, "".join(map(as_line, self.kept)).encode())
+        write_durably(fresh, b"".join(kept))
         self._file = fresh.replace(path).open("a", buffering=1)
 
     def write(self, line: Line) -> None:

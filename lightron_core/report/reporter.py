@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from lightron_core.errors import LightronError, counted
+from lightron_core.errors import LightronError, counted, first_line
 from lightron_core.report.console import evaluation_line, fact_in_words, step_line
 from lightron_core.report.curve import LossCurve
 from lightron_core.report.metrics import Line, MetricsFile
@@ -35,20 +35,20 @@ class Reporter:
         self._trackers = start_trackers(self._config, done, self._console)
         self._curve = LossCurve(folder / "loss.svg")
         with self._writing():
-            resolved = yaml.safe_dump(self._config.model_dump(mode="json"), sort_keys=False)
+            resolved = yaml.safe_dump(session.resolved_config(), sort_keys=False)
             (folder / "resolved.yaml").write_text(resolved)
             self._metrics = MetricsFile(folder, done)
         for line in self._metrics.kept:
             self._curve.add(line)
         self._console.facts(self._summary())
-        for warning in session.data.warnings:
+        for warning in (*session.data.warnings, *self._metrics.warnings):
             self._console.warn(warning)
 
     def __enter__(self) -> None:
         if self._active:
             for tracker in self._trackers:
                 self._open.callback(tracker.close)
-            self._open.callback(self._curve.draw)
+            self._open.callback(self._draw)
             total = self._config.training.total_steps
             self._show = self._open.enter_context(self._console.progress(total, self._done))
             self._show(self._done, total, f"step {self._done}/{total}")
@@ -78,7 +78,13 @@ class Reporter:
         if self._active:
             with self._writing():
                 self._metrics.sync()
-                self._curve.draw()
+            self._draw()
+
+    def _draw(self) -> None:
+        try:
+            self._curve.draw()
+        except (OSError, ArithmeticError, ValueError) as error:
+            self._console.warn(f"loss.svg was not drawn: {first_line(error)}")
 
     def _show_step(self, line: Line) -> None:
         training, step = self._config.training, line["step"]
@@ -96,9 +102,9 @@ class Reporter:
         try:
             yield
         except OSError as error:
-            folder = self._config.output_dir
+            path = error.filename2 or error.filename or self._config.output_dir
             raise LightronError(
-                f"output_dir: {folder} cannot be written: {error.strerror}."
+                f"output_dir: {path} cannot be written: {error.strerror}."
             ) from None
 
     def _summary(self) -> list[tuple[str, str]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from lightron_core.checkpoint.folder import CheckpointFolder
 from lightron_core.checkpoint.resuming import differences
 from lightron_core.config import Config
 from lightron_core.engine.ledger import Ledger
@@ -57,6 +58,8 @@ def claim_output_dir(world: World, config: Config) -> FileLock | None:
     if world.rank == 0:
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            if config.checkpoint.enabled:
+                CheckpointFolder(folder).path.mkdir(exist_ok=True)
             lock = FileLock(folder / ".lock")
             lock.acquire(timeout=3)  # a rank of the last attempt may be just leaving
             probe.write_text(token)
@@ -67,7 +70,7 @@ def claim_output_dir(world: World, config: Config) -> FileLock | None:
             ) from None
         except OSError as error:
             raise LightronError(
-                f"output_dir: {folder} cannot be written: {error.strerror}."
+                f"output_dir: {error.filename or folder} cannot be written: {error.strerror}."
             ) from None
     token = world.gather(token)[0]
     blind = world.gather(config.checkpoint.enabled and not _comes_to_hold(probe, token))

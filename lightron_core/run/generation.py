@@ -7,11 +7,12 @@ import torch
 
 from lightron_core.checkpoint.export import export_run
 from lightron_core.checkpoint.folder import checkpoint_in
+from lightron_core.data.chat.renderer import ChatRenderer
 from lightron_core.data.tokenizer import Tokenizer
 from lightron_core.errors import LightronError, first_line
 from lightron_core.model.foreign import position_limit
 from lightron_core.model.gpu import has_bf16
-from lightron_core.model.hub import WEIGHT_FILES, fetch, small_files
+from lightron_core.model.hub import WEIGHT_FILES, Hub, small_files
 
 
 def generate(
@@ -29,10 +30,12 @@ def generate(
 
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
-        if checkpoint_in(Path(name).expanduser()):
+        arguments = {}
+        if checkpoint := checkpoint_in(Path(name).expanduser()):
+            arguments = checkpoint.manifest["config"]["dataset"].get("chat_template_kwargs", {})
             export_run(Path(name).expanduser(), folder := Path(scratch) / "model")
         else:
-            folder = fetch(name, [*small_files(trust_remote_code), *WEIGHT_FILES], "model")
+            folder = Hub().fetch(name, [*small_files(trust_remote_code), *WEIGHT_FILES], "model")
         if not any(folder.glob("tokenizer*")):
             raise LightronError(f"{name} has no tokenizer, so it cannot read a prompt.")
         tokenizer = Tokenizer(folder, trust_remote_code).full
@@ -52,9 +55,10 @@ def generate(
         if chat and not tokenizer.chat_template:
             raise LightronError(f"--chat: {name} has no chat template.")
         if tokenizer.chat_template and chat is not False:
+            _ = ChatRenderer(tokenizer, None, {}).habits  # refuses a template that never ends
             question = [{"role": "user", "content": prompt}]
             ids = tokenizer.apply_chat_template(
-                question, add_generation_prompt=True, return_dict=False
+                question, add_generation_prompt=True, return_dict=False, **arguments
             )
         else:
             ids = tokenizer(prompt).input_ids or [tokenizer.eos_token_id]

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from lightron_core.checkpoint.resuming import resolve_run_model
+from lightron_core.checkpoint.resuming import hub_of_run, resolve_run_model
 from lightron_core.config import Config
 from lightron_core.data.corpus import Corpus
 from lightron_core.errors import counted
 from lightron_core.model.weights import FirstWeights
 from lightron_core.report.console import Console
 from lightron_core.run import loop
+from lightron_core.run.capacity import check_batch, check_rank_count
 from lightron_core.run.launch import run_ranks
 from lightron_core.run.preflight import default_ranks, dry_run
 
@@ -25,7 +26,9 @@ def evaluate(config: Config, ranks: int | None = None) -> dict[str, Any]:
 def _checked(config: Config, ranks: int | None) -> int:
     console, count = Console(), ranks or default_ranks(config)
     console.status("Checking the config, the model and the data...")
-    source = resolve_run_model(config)
+    check_rank_count(count)
+    check_batch(config, 1, count)
+    source = resolve_run_model(config, hub_of_run(config))
     trainer = dry_run(config, source, count)
     with console.tokenising() as progress:
         Corpus(config, source, progress)

@@ -18,13 +18,14 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from lightron_core.errors import LightronError
+from lightron_core.report.streams import protect_streams
+from lightron_core.run.signals import stop_signals
 
 if TYPE_CHECKING:
     from lightron_core.run.world import World
 
 _FORKS = multiprocessing.get_context("forkserver")
 _GRACE_SECONDS = 3.0
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class RankFailure(Exception):
@@ -47,8 +48,10 @@ def run_ranks(function: Callable[..., Any], ranks: int, *arguments: Any) -> list
     warm_up()
     import torch.distributed as dist
 
+    from lightron_core.run.capacity import check_rank_count
     from lightron_core.run.watchdog import FAILURE
 
+    check_rank_count(ranks)
     listener = socket.create_server(("127.0.0.1", 0), backlog=4 * ranks)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -64,7 +67,8 @@ def run_ranks(function: Callable[..., Any], ranks: int, *arguments: Any) -> list
         for rank in range(ranks):
             ours, theirs = _FORKS.Pipe(duplex=False)
             process = _FORKS.Process(
-                target=_rank_main, args=(_environment(rank, ranks), port, job, theirs)
+                target=_rank_main,
+                args=(_environment(rank, ranks), stop_signals(), port, job, theirs),
             )
             process.start()
             theirs.close()
@@ -120,7 +124,9 @@ def _failure(statuses: list[int | None], report: bytes | None) -> Exception:
 @contextmanager
 def _handling(handler: Any) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS if in_main_thread}
+    previous = {
+        number: signal.signal(number, handler) for number in stop_signals() if in_main_thread
+    }
     try:
         yield
     finally:
@@ -138,14 +144,19 @@ def _forwarding_signals(processes: list[Any]) -> Any:
     return _handling(forward)
 
 
-def _rank_main(environment: dict[str, str], port: int, job: bytes, results: Any) -> None:
+def _rank_main(
+    environment: dict[str, str], signals: list[int], port: int, job: bytes, results: Any
+) -> None:
     import torch.distributed as dist
 
+    from lightron_core.engine.mesh import NEVER
     from lightron_core.run.world import world_of
 
     os.setpgid(0, 0)  # or a Ctrl-C would arrive twice: from the terminal and from the launcher
-    for number in STOP_SIGNALS:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    for number in signals:
         signal.signal(number, signal.SIG_DFL)
+    protect_streams()
     os.environ.clear()
     os.environ.update(environment)
     threading.Thread(target=_end_with_launcher, daemon=True).start()
@@ -154,7 +165,8 @@ def _rank_main(environment: dict[str, str], port: int, job: bytes, results: Any)
         function, arguments = pickle.loads(job)
         return pickle.dumps(function(world, *arguments))
 
-    results.send_bytes(run_guarded(world_of(dist.TCPStore("127.0.0.1", port), quiet=True), work))
+    store = dist.TCPStore("127.0.0.1", port, timeout=NEVER)
+    results.send_bytes(run_guarded(world_of(store, quiet=True), work))
 
 
 def _end_with_launcher() -> None:

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 # Dense bf16 matmul rates in TFLOP/s, from the makers' data sheets. The first match counts.
@@ -22,8 +23,16 @@ _GPU_PEAKS = {
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
+def _user_chose_threads() -> bool:
+    """torchrun sets OMP_NUM_THREADS to 1 if the user has not, which leaves most cores idle."""
+    if os.environ.get("OMP_NUM_THREADS") == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        with suppress(psutil.Error):  # its environment as it was when it started
+            return "OMP_NUM_THREADS" in psutil.Process(os.getppid()).environ()
+    return "OMP_NUM_THREADS" in os.environ
+
+
 def tune_process(local_ranks: int, uses_cuda: bool) -> None:
-    if "OMP_NUM_THREADS" not in os.environ:
+    if not _user_chose_threads():
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // local_ranks))
     if uses_cuda or sys.platform != "linux":

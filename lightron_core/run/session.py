@@ -5,17 +5,26 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from lightron_core.checkpoint.resuming import find_checkpoint, resolve_run_model
+from lightron_core.checkpoint.resuming import (
+    TOKEN_RULES,
+    find_checkpoint,
+    hub_of_run,
+    resolve_run_model,
+)
 from lightron_core.checkpoint.state import restore
 from lightron_core.config import Config
-from lightron_core.data.corpus import Corpus, CorpusFacts
+from lightron_core.data.corpus import Corpus, CorpusFacts, evaluation_sources, training_sources
 from lightron_core.data.feed import Rows
+from lightron_core.data.sources import pin_commits
 from lightron_core.engine.batch import Row
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
+from lightron_core.model.hub import Hub
+from lightron_core.model.source import ModelSource
 from lightron_core.model.weights import FirstWeights
 from lightron_core.report.console import Console
+from lightron_core.run.capacity import check_batch, check_model
 from lightron_core.run.checks import check_ranks_agree, code_versions
 from lightron_core.run.world import World
 
@@ -35,39 +44,82 @@ class Session:
     def __init__(self, world: World, config: Config) -> None:
         self.world, self.config = world, config
         self.console = Console(silent=world.rank > 0)
+        world.watchdog.timeout = config.training.hang_timeout
+        self._long_task = world.watchdog.long_task
         device = world.connect(config.training.device)
         check_ranks_agree(world, "configs", config.model_dump(mode="json"))
         stack = Stack(config.plugins)
         check_ranks_agree(world, "code", code_versions(stack))
-        self.source = resolve_run_model(config)
+        self._machines = math.ceil(world.size / world.local_size)
+        check_batch(config, self._machines, world.local_size)
+        self.source = self._resolve_model()
         self.trainer = Trainer(config, self.source, device, world.store, stack)
         self.ctx = self.trainer.ctx
-        self._first_weights = FirstWeights(self.source, self.trainer.model, self.ctx)
+        check_model(self.trainer, device, world.local_size, row_length=1)
+        with self._long_task():
+            self._first_weights = FirstWeights(self.source, self.trainer.model, self.ctx)
         self._corpus: Corpus | None = None
 
+    def _resolve_model(self) -> ModelSource:
+        """The first rank asks the hub for the model's commits, and the others keep to them."""
+        source = None
+        if self.world.rank == 0:
+            with self._long_task():
+                source = resolve_run_model(self.config, hub_of_run(self.config))
+        commits = self.world.gather(source and source.hub.commits)[0]
+        with self._long_task():
+            return source or resolve_run_model(self.config, Hub(commits))
+
     def load_data(self) -> None:
+        config, world, hub = self.config, self.world, self.source.hub
+        if world.rank == 0:
+            evaluation = (("eval", source) for source in evaluation_sources(config))
+            with self._long_task():
+                for place, source in (*training_sources(config).items(), *evaluation):
+                    pin_commits(source, place, hub)
+        hub.commits |= world.gather(hub.commits)[0]
         if self.ctx.reads_data:
-            with self.console.tokenising() as progress:
-                self._corpus = Corpus(self.config, self.source, progress)
-        self.data: CorpusFacts = self.world.gather(self._corpus and self._corpus.facts)[0]
+            with self._long_task(), self.console.tokenising() as progress:
+                self._corpus = Corpus(config, self.source, progress)
+        self.data: CorpusFacts = world.gather(self._corpus and self._corpus.facts)[0]
+        check_batch(config, self._machines, world.local_size, self.data.row_length)
+        check_model(self.trainer, self.ctx.device, world.local_size, self.data.row_length)
         self.identity = self._identity()
-        check_ranks_agree(self.world, "models or data", self.identity if self._corpus else None)
+        check_ranks_agree(world, "models or data", self.identity if self._corpus else None)
 
     def load_weights(self, tidy: bool) -> int:
         """From the newest checkpoint, whose step is returned, or else the first weights."""
-        reader = find_checkpoint(self.world, self.config, self.identity, self.console.warn, tidy)
+        warn = self.console.warn
+        reader = find_checkpoint(
+            self.world, self.config, self.identity, self.data.revised, warn, tidy
+        )
         if reader is None:
             self.start_afresh()
             return 0
         self.identity["model"] = reader.checkpoint.manifest["identity"]["model"]
-        self.trainer.allocate()
-        for note in restore(self.trainer, reader):
-            self.console.warn(note)
+        with self._long_task():
+            self.trainer.allocate()
+            for note in restore(self.trainer, reader):
+                warn(note)
         return int(reader.checkpoint.manifest["step"])
 
     def start_afresh(self) -> None:
-        self.trainer.allocate()
-        self._first_weights.fill(self.config.training.seed)
+        with self._long_task():
+            self.trainer.allocate()
+            self._first_weights.fill(self.config.training.seed)
+
+    def about(self) -> dict[str, Any]:
+        """What each of the run's checkpoints says of it."""
+        commits = self.source.hub.commits
+        return {"identity": self.identity, "commits": commits, "token_rules": TOKEN_RULES}
+
+    def resolved_config(self) -> dict[str, Any]:
+        """The config with its defaults, and with commits for the revisions of hub names."""
+        values = self.config.model_dump(mode="json")
+        data = values["dataset"]["mixture"] or [values["dataset"]]
+        for kind, section in (("models", values["model"]), *(("datasets", each) for each in data)):
+            section["revision"] = self.source.hub.pinned(kind, section["name"], section["revision"])
+        return values
 
     def training_rows(self, step: int, read: Callable[[int], Row] | None = None) -> Rows:
         size = self.config.training.global_batch_size
@@ -77,8 +129,11 @@ class Session:
             for part in self.trainer.deal(range((step - 1) * size, step * size))
         ]
 
-    def evaluate(self, step: int) -> dict[str, Any]:
-        """The loss over all evaluation rows, each once, as a line of metrics."""
+    def evaluate(self, step: int, stops: Callable[[], bool] = lambda: False) -> dict[str, Any]:
+        """The loss over all evaluation rows, each once, as a line of metrics.
+
+        It is empty if `stops` was true on some rank before the end.
+        """
         rows, size = range(self.data.eval_rows), self.config.training.global_batch_size
         if not rows:
             raise LightronError(
@@ -91,7 +146,10 @@ class Session:
             batches = [[self._readable().evaluation_row(index) for index in part] for part in parts]
             work = self.trainer.start_step(step, batches, training=False)
             self.trainer.run_passes(work)
-            total += self.trainer.totals(work).loss * work.targets
+            totals = self.trainer.totals(work, stops())
+            if totals.stop and first + size < len(rows):
+                return {}
+            total += totals.loss * work.targets
             targets += work.targets
         loss = total / targets
         perplexity = math.inf if loss > 700 else math.exp(loss)

@@ -15,11 +15,12 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 import torch.distributed as dist
 
-from lightron_core.errors import LightronError, first_line
+from lightron_core.errors import LightronError, first_line, printable
 
 if TYPE_CHECKING:
     from lightron_core.engine.context import Context
@@ -28,6 +29,7 @@ FAILURE = "failure"
 _TICK = 0.5
 _ANSWER_SECONDS = 3.0
 _SILENCE_WHEN_STOPPING = 8.0
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "std::bad_alloc")
 _LOST_CONTACT = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "is gone")
 
 
@@ -40,6 +42,9 @@ class Watchdog:
         self._ctx: Context | None = None
         self._awaited: tuple[str, threading.Thread] | None = None
         self._worked = False
+        self._long_tasks = 0
+        self.timeout = 600.0
+        """Seconds that a rank may wait in vain."""
         self._ended = threading.Event()
         self.stopping = False
         self._thread = threading.Thread(target=self._watch, name="lightron-watchdog", daemon=True)
@@ -47,8 +52,17 @@ class Watchdog:
             self._thread.start()
 
     def watch_steps(self, ctx: Context) -> None:
-        """Set-up is over, so from here on a long wait is a hang."""
+        """Set-up is over, so from here on `ctx` says what this rank waits for."""
         self._ctx = ctx
+
+    @contextmanager
+    def long_task(self) -> Iterator[None]:
+        """Around work that may take any time, such as a download. Ranks may wait for it."""
+        self._long_tasks += 1
+        try:
+            yield
+        finally:
+            self._long_tasks -= 1
 
     @contextmanager
     def awaiting(self, task: str, thread: threading.Thread) -> Iterator[None]:
@@ -73,6 +87,12 @@ class Watchdog:
             self._leave(2, str(error))
         if isinstance(error, KeyboardInterrupt):
             self._leave(130, "interrupted")
+        if isinstance(error, MemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY):
+            self._leave(
+                2,
+                f"rank {self._rank} ran out of memory ({first_line(error)}). Lower "
+                "training.micro_batch_size, or ask `lightron plan --search` for a stack that fits.",
+            )
         if any(words in str(error) for words in _LOST_CONTACT):
             time.sleep(_TICK)  # the rank that went may still be telling why
             self._leave(1, f"rank {self._rank} lost contact with another: {first_line(error)}")
@@ -87,7 +107,7 @@ class Watchdog:
         with suppress(OSError, dist.DistError):
             if first and not self._quiet:
                 show_cursor = "\x1b[?25h\n" if sys.stderr.isatty() else ""
-                print(f"{show_cursor}error: {message}", file=sys.stderr, flush=True)
+                print(f"{show_cursor}error: {printable(message)}", file=sys.stderr, flush=True)
             if first:
                 self._store.set("failure/shown", "")
             else:  # once this rank is gone, the launcher kills the others
@@ -95,7 +115,7 @@ class Watchdog:
         os._exit(status)
 
     def _watch(self) -> None:
-        progress, heartbeat = _Stillness(), _Stillness()
+        progress, heartbeat = Stillness(), Stillness()
         neighbour = (self._rank + 1) % self._size
         try:
             while not self._ended.wait(_TICK):
@@ -105,32 +125,38 @@ class Watchdog:
                 silent = heartbeat.seconds(self._store.add(f"heartbeat/{neighbour}", 0))
                 if self._store.check(["hang"]):
                     self._store.set(f"hang/{self._rank}", self._whereabouts())
-                elif ctx := self._ctx:
-                    stalled = max(progress.seconds(self._progress(ctx)), silent)
-                    # torchrun signals the others when a rank has died, and NCCL does not notice.
-                    orphaned = self.stopping and silent > _SILENCE_WHEN_STOPPING
-                    if orphaned or stalled > ctx.config.training.hang_timeout:
-                        self._report_hang(stalled)
+                    continue
+                stalled = max(progress.seconds(self._progress()), silent)
+                # torchrun signals the others when a rank has died, and NCCL does not notice.
+                orphaned = self.stopping and silent > _SILENCE_WHEN_STOPPING
+                if orphaned or stalled > self.timeout:
+                    self._report_hang(stalled)
         except dist.DistError as error:
             self._leave(1, f"rank {self._rank} lost the job's store: {first_line(error)}")
 
-    def _progress(self, ctx: Context) -> object:
+    def _progress(self) -> object:
         """A value that stays the same only while this rank waits in vain."""
-        if self._worked:
+        if self._worked or self._long_tasks:
             self._worked = False
             self._store.add("work", 1)
-        if self._awaited:
-            return ctx.progress, self._store.add("work", 0)
-        return ctx.progress if ctx.waiting_in or ctx.awaits_device else object()
+        ctx, work = self._ctx, self._store.add("work", 0)
+        if ctx is None:  # in set-up, a rank waits if its main thread does not move
+            frame = _frame_of(threading.main_thread())
+            return id(frame), frame.f_code, frame.f_lasti, work
+        waits = self._awaited or ctx.waiting_in or ctx.awaits_device or _in_torch_distributed()
+        return (ctx.progress, work) if waits else object()
 
     def _whereabouts(self) -> str:
         ctx = self._ctx
         if ctx and (request := ctx.waiting_in):
             return f"waits in {request.describe()}"
+        if not self._awaited and _in_torch_distributed():
+            stage = "between steps" if ctx else "in set-up"
+            return f"waits {stage}, in {_frame_of(threading.main_thread()).f_code.co_name}"
         task, thread = self._awaited or ("never came", threading.main_thread())
         if ctx and ctx.awaits_device:
             task = f"last started {ctx.last_started}"
-        frame = sys._current_frames()[thread.ident or 0]
+        frame = _frame_of(thread)
         code = frame.f_code
         return f"{task}: it is in {code.co_name} at {code.co_filename}:{frame.f_lineno}"
 
@@ -152,14 +178,24 @@ class Watchdog:
         self._leave(1, "\n".join([headline, *lines]))
 
 
-class _Stillness:
-    """How long a value has stayed the same."""
+def _frame_of(thread: threading.Thread) -> FrameType:
+    return sys._current_frames()[thread.ident or 0]
+
+
+def _in_torch_distributed() -> bool:
+    return _frame_of(threading.main_thread()).f_code.co_filename.endswith("distributed_c10d.py")
+
+
+class Stillness:
+    """How long a value has stayed the same, without the time for which this process was paused."""
 
     def __init__(self) -> None:
         self._value: object = None
-        self._since = time.monotonic()
+        self._seconds, self._last_look = 0.0, time.monotonic()
 
     def seconds(self, value: object) -> float:
-        if value != self._value:
-            self._value, self._since = value, time.monotonic()
-        return time.monotonic() - self._since
+        now = time.monotonic()
+        elapsed = min(now - self._last_look, 2 * _TICK)
+        self._seconds = self._seconds + elapsed if value == self._value else 0.0
+        self._value, self._last_look = value, now
+        return self._seconds

@@ -5,15 +5,17 @@ import secrets
 import socket
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from lightron_core.engine.mesh import NEVER
-from lightron_core.errors import LightronError, counted
+from lightron_core.errors import LightronError, counted, first_line
 from lightron_core.run.machine import tune_process
-from lightron_core.run.watchdog import Watchdog
+from lightron_core.run.network import choose_interface
+from lightron_core.run.watchdog import Stillness, Watchdog
 
 
 @dataclass
@@ -37,6 +39,8 @@ class World:
                 f"{', or start fewer' if gpus else ''}."
             )
         tune_process(self.local_size, uses_cuda)
+        if self.size > self.local_size:
+            choose_interface(self.store, self.rank, self.size)
         if uses_cuda:
             torch.cuda.set_device(self.local_rank)
         dist.init_process_group(
@@ -66,24 +70,45 @@ def world_of(store: dist.Store, quiet: bool) -> World:
     )
 
 
-def torchrun_store() -> dist.Store:
+def torchrun_store(timeout: float) -> dist.Store:
+    """The job's store, once all ranks have come to it."""
     if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
         return dist.HashStore()
-    store, rank, size = next(dist.rendezvous("env://", timeout=NEVER))
-    return dist.PrefixStore(_agree_on_attempt(store, rank, size), store)
+    rank, size = int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
+    host, port = os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT", 29500))
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    try:
+        store = dist.TCPStore(
+            host, port, size, serves, timedelta(seconds=timeout), False, multi_tenant=True
+        )
+        store.set_timeout(NEVER)
+        return dist.PrefixStore(_agree_on_attempt(store, rank, size, timeout), store)
+    except dist.DistError as error:
+        raise LightronError(
+            f"rank {rank} cannot reach the job's store at {host}:{port}: {first_line(error)}"
+        ) from None
 
 
-def _agree_on_attempt(store: dist.Store, rank: int, size: int) -> str:
+def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> str:
     """A fresh name for this start, since torchrun's store keeps the keys of earlier ones."""
     if rank == 0:
         store.set("lightron/attempt", f"{secrets.token_hex(8)}/{size}")
-    attempt, counted = "", False
-    while True:
-        if (latest := store.get("lightron/attempt").decode()) != attempt:
+    attempt, has_joined, waiting = "", False, Stillness()
+    while waiting.seconds(attempt) < timeout:
+        latest = store.get("lightron/attempt").decode() if store.check(["lightron/attempt"]) else ""
+        if latest != attempt:
             attempt = latest  # an earlier one is full already, or has lost its first rank
-            counted = store.add(f"{attempt}/joined", 1) <= int(attempt.partition("/")[2])
+            has_joined = store.add(f"{attempt}/joined", 1) <= int(attempt.partition("/")[2])
+            store.set(f"{attempt}/joined/{rank}", "")
         if rank == 0 and store.add(f"{attempt}/joined", 0) == size:
             store.set(f"{attempt}/begun", "")
-        if counted and store.check([f"{attempt}/begun"]):
+        if has_joined and store.check([f"{attempt}/begun"]):
             return attempt
         time.sleep(0.02)
+    absent = [
+        str(n) for n in range(size) if has_joined and not store.check([f"{attempt}/joined/{n}"])
+    ]
+    raise LightronError(
+        f"the run hangs: rank {', '.join(absent or ['0'])} never came in {timeout:.0f} s of "
+        "set-up (see training.hang_timeout)."
+    )

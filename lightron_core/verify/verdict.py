@@ -13,6 +13,7 @@ from lightron_core.engine.stack import Stack, changes_model
 from lightron_core.engine.trainer import declare_layout
 from lightron_core.errors import LightronError
 from lightron_core.model.source import resolve_model
+from lightron_core.run.capacity import check_rank_count
 from lightron_core.run.launch import RankFailure, run_ranks
 from lightron_core.run.preflight import dry_run
 from lightron_core.verify.shrinking import SMALL_MODEL, shrink_model, shrink_step, without_dropout
@@ -92,6 +93,7 @@ def _prepare(
             )
             config = config.changed(plugins=[_halved(choice) for choice in config.plugins])
             ranks = declare_layout(Stack(config.plugins)).fewest_ranks(open_size=2)
+    check_rank_count(ranks)
     ctx = dry_run(config, source, ranks).ctx
     notes.append(
         f"Comparing {ctx.mesh.layout.describe()} on {ranks} rank(s) with one process, in "

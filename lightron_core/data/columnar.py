@@ -1,0 +1,115 @@
+"""Records from Arrow tables: Parquet and Arrow files, and the data sets of `datasets`."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lightron_core.data.records import MAX_RECORD, TOO_LONG, Columns, Record
+from lightron_core.data.values import TOO_DEEP, error_at
+from lightron_core.errors import first_line
+from lightron_core.textfile import open_binary
+
+_ROWS = 1024
+
+
+def read_columnar(path: Path, suffix: str, columns: Columns) -> Iterator[Record]:
+    import pyarrow
+
+    try:
+        with open_binary(path) as stream:
+            if suffix == ".parquet":
+                batches = _parquet_batches(path, stream, columns)
+            elif stream.peek(6)[:6] == b"ARROW1":
+                reader = pyarrow.ipc.open_file(stream)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(stream)
+            yield from read_batches(str(path), batches, columns)
+    except (pyarrow.ArrowException, OSError, MemoryError) as error:
+        raise error_at(str(path), f"cannot be read as {suffix[1:]}: {first_line(error)}") from None
+
+
+def _used(names: list[str], columns: Columns) -> list[str]:
+    """The columns that examples are made of or, for the message that there are none, all."""
+    return sorted({name for form in columns.forms_in(names) for name in form.values()}) or names
+
+
+def _parquet_batches(path: Path, stream: Any, columns: Columns) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(stream)
+    used, first = _used(file.schema_arrow.names, columns), 1
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        chunks = map(group.column, range(group.num_columns))
+        size = sum(
+            c.total_uncompressed_size for c in chunks if c.path_in_schema.split(".")[0] in used
+        )
+        if size > (MAX_RECORD + 4096) * max(1, group.num_rows):  # known before it is unpacked
+            raise error_at(f"{path}, row {first}", TOO_LONG)
+        # Parquet stores a repeated value once, so each row may be as large as the whole group.
+        rows = max(1, min(_ROWS, 16 * MAX_RECORD // max(1, size)))
+        yield from file.iter_batches(rows, row_groups=[number], columns=used)
+        first += group.num_rows
+
+
+def read_batches(origin: str, batches: Any, columns: Columns) -> Iterator[Record]:
+    """The rows of Arrow batches, without converting columns that no example uses."""
+    number = 0
+    for whole in batches:
+        batch = whole.select(_used(whole.schema.names, columns))
+        restorers = {field.name: _restorer(field.type) for field in batch.schema}
+        for part in _slices(batch):
+            size = part.nbytes // part.num_rows
+            if size > MAX_RECORD:
+                raise error_at(f"{origin}, row {number + 1}", TOO_LONG)
+            for stored in part.to_pylist():
+                number += 1
+                place = f"{origin}, row {number}"
+                try:
+                    values = {name: restorers[name](value) for name, value in stored.items()}
+                except RecursionError:
+                    raise error_at(place, TOO_DEEP) from None
+                except ValueError as error:
+                    raise error_at(place, f"this is not valid JSON: {first_line(error)}") from None
+                yield Record(place, values, max(1, size))
+
+
+def _slices(batch: Any) -> Iterator[Any]:
+    """Parts of `batch` that are each within the limit of a record, or are a single row."""
+    if batch.num_rows > _ROWS or (batch.num_rows > 1 and batch.nbytes > MAX_RECORD):
+        half = batch.num_rows // 2
+        yield from _slices(batch.slice(0, half))
+        yield from _slices(batch.slice(half))
+    elif batch.num_rows:
+        yield batch
+
+
+def _as_it_is(value: Any) -> Any:
+    return value
+
+
+def _restorer(kind: Any) -> Callable[[Any], Any]:
+    """A function that gives a value of this Arrow type back as it was before it was stored.
+
+    Arrow gives each object in a column the keys of all the others, with nulls. `datasets` stores
+    objects whose keys differ as JSON text.
+    """
+    from pyarrow import types
+
+    def unless_null(restore: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda value: None if value is None else restore(value)
+
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return unless_null(json.loads)
+    if types.is_struct(kind):
+        fields = {field.name: _restorer(field.type) for field in kind}
+        return unless_null(lambda x: {k: fields[k](v) for k, v in x.items() if v is not None})
+    if types.is_map(kind):
+        item = _restorer(kind.item_type)
+        return unless_null(lambda pairs: {key: item(value) for key, value in pairs})
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and (item := _restorer(kind.value_type)) is not _as_it_is:
+        return unless_null(lambda items: list(map(item, items)))
+    return _as_it_is

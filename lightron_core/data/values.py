@@ -1,0 +1,78 @@
+"""The values in a record's columns, checked and converted."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from lightron_core.engine.batch import NO_TARGET
+from lightron_core.errors import LightronError
+from lightron_core.textfile import MAX_NESTING, is_too_deep
+
+TOO_DEEP = f"this record is nested deeper than the limit of {MAX_NESTING} levels"
+_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def error_at(place: str, error: object) -> LightronError:
+    text = str(error)
+    return LightronError(f"{place}: {text}{'' if text.endswith(('.', '?')) else '.'}")
+
+
+def plain_name(name: object) -> str:
+    return " ".join(str(name).replace("\ufeff", "").split()).casefold()
+
+
+def text_of(value: Any, column: str) -> str:
+    if value is None or value != value:  # pandas writes an empty cell as NaN
+        return ""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise LightronError(f"`{column}` must be text, found {value!r:.60}")
+    try:
+        str(value).encode()
+    except UnicodeEncodeError as error:
+        raise LightronError(
+            f"`{column}` holds half a character: {error.object[error.start]!a}"
+        ) from None
+    return str(value)
+
+
+def truth_of(value: Any) -> bool | None:
+    """True or false, also as a number or a table's cell. None for anything else."""
+    return _TRUTHS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def parsed(value: Any, column: str, expected: str = "a list") -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    if not isinstance(value, str):
+        return None if value != value else value
+    try:
+        return json.loads(value) if value.strip() else None
+    except ValueError:
+        raise LightronError(
+            f"`{column}` must be {expected}, found the text {value!r:.60}"
+        ) from None
+
+
+def check_nesting(value: Any) -> None:
+    if is_too_deep(value):
+        raise LightronError(TOO_DEEP)
+
+
+def integers_of(value: Any, column: str) -> np.ndarray | None:
+    if (value := parsed(value, column)) is None:
+        return None
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.asarray(None)
+    kind = array.dtype.kind
+    is_mask = kind == "b" and "mask" in column
+    whole = kind in "iu" or is_mask or (kind == "f" and (array == array.round()).all())
+    if array.ndim != 1 or not whole:
+        raise LightronError(f"`{column}` must be a list of whole numbers, found {value!r:.60}")
+    if is_mask:
+        return array.astype(np.int32)
+    wrong = (array >= 2**31) | ((array < 0) & ((array != NO_TARGET) | (column != "labels")))
+    if wrong.any():
+        raise LightronError(f"`{column}` holds {array[wrong][0]}, which is in no vocabulary")
+    return array.astype(np.int32)
