@@ -20,11 +20,11 @@ def pytest_unconfigure():
 def hub_model():
     """Gives the folder of a hub model. Without a network the test is skipped, but not in CI."""
     from lightron_core import LightronError
-    from lightron_core.model.hub import SMALL_FILES, WEIGHT_FILES, fetch
+    from lightron_core.model.hub import SMALL_FILES, WEIGHT_FILES, Hub
 
     def get(name, weights=False):
         try:
-            return fetch(name, SMALL_FILES + WEIGHT_FILES * weights, "model")
+            return Hub().fetch(name, SMALL_FILES + WEIGHT_FILES * weights, "model")
         except LightronError as error:
             if os.environ.get("CI"):
                 raise

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import time
@@ -13,7 +14,9 @@ import yaml
 from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.model.source import resolve_model
+from lightron_core.run import loop
 from lightron_core.run.preflight import dry_run
+from lightron_core.testing import run_ranks
 
 ROOT = Path(__file__).parents[1]
 LIGHTRON = str(Path(sys.executable).with_name("lightron"))
@@ -40,8 +43,8 @@ def stack(text):
     ]
 
 
-def fault(kind, *steps, **options):
-    return {f"{ROOT}/tests/planted.py:Fault": {"fault": kind, "steps": list(steps), **options}}
+def fault(kind, *steps, plugin="Fault", **options):
+    return {f"{ROOT}/tests/planted.py:{plugin}": {"fault": kind, "steps": list(steps), **options}}
 
 
 def check_stack(config, ranks):
@@ -134,3 +137,18 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def _train_and_listen(world, config):
+    """The ranks' own output does not reach pytest."""
+    with (config.output_dir.parent / "console").open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    return loop.train(world, config)
+
+
+def console_of(config, ranks=1):
+    """Trains, and returns what was shown."""
+    (console := config.output_dir.parent / "console").unlink(missing_ok=True)
+    run_ranks(_train_and_listen, ranks, config)
+    return console.read_text()

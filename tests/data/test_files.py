@@ -16,7 +16,7 @@ import pytest
 from rows import corpus_of, epoch, texts_in
 
 from lightron_core import LightronError
-from lightron_core.data import sources
+from lightron_core.model.hub import Hub
 
 TEXTS = ["plain words", 'a "quote", a comma; and\ttab', "two\nlines", "ünï 漢字 🙂", "42"]
 RECORDS = [{"text": text} for text in TEXTS]
@@ -116,7 +116,7 @@ def test_units_of_plain_text(tmp_path, unit, expected):
 def test_a_long_text_keeps_every_byte_and_ends_once(tmp_path):
     text = "".join(f"line {n}\n" for n in range(9000))
     ids = corpus_of(name=save(tmp_path / "a.txt", text), packing="concat").training[0].store.ids
-    assert ids.tolist() == [*text.encode(), 256]
+    assert ids.read().tolist() == [*text.encode(), 256]
 
 
 def test_a_long_text_is_one_document_up_to_the_holdouts_gaps(tmp_path):
@@ -187,7 +187,7 @@ def test_a_hub_data_set_is_asked_for_as_the_config_says(monkeypatch, max_samples
         return whole.to_iterable_dataset() if streaming else whole
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    monkeypatch.setattr(sources, "_commit", lambda name, revision: f"commit of {revision}")
+    monkeypatch.setattr(Hub, "dataset_commit", lambda _, name, revision: f"commit of {revision}")
     corpus = corpus_of(
         name="some/data", subset="en", split="test", revision="v2", max_samples=max_samples
     )
@@ -223,6 +223,10 @@ def test_a_hub_data_set_is_asked_for_as_the_config_says(monkeypatch, max_samples
         ("a.jsonl", '{"messages": [{"role": "asistant", "content": "a"}]}', r"'assistant'\?"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "need a chat template"),
         ("a.jsonl", "\n", "has no example"),
+        ("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', "is preference data"),
+        ("a.jsonl", '{"text": ' + "[" * 10**5, "a.jsonl:1: this record is nested deeper"),
+        ("a.csv", "messages\n" + "[" * 10**5, "a.csv:2: this record is nested deeper"),
+        ("a.jsonl", f'{{"messages": [{{"a": {"[" * 99}{"]" * 99}}}]}}', "nested deeper"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv:4: 3 cells under 2 columns"),
         ("a.csv", "id,kind,body\n1,text,a\n2,image,b\n", "a.csv:1: found the columns 'id'"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', "a.csv:2: a quotation mark"),
@@ -243,3 +247,20 @@ def test_a_missing_file_and_an_option_that_does_not_apply(tmp_path):
         corpus_of(name=str(tmp_path / "trian.jsonl"))
     with pytest.raises(LightronError, match="`subset` has no meaning for local data"):
         corpus_of(name=name, subset="en")
+
+
+@pytest.mark.parametrize("name", ["a.txt.gz", "a.jsonl.gz", "a.csv.gz", "a.parquet", "a.arrow"])
+def test_the_limit_of_a_record_holds_in_every_format(tmp_path, name):
+    text, path = "a" * ((64 << 20) + 9), tmp_path / name
+    content = pyarrow.table({"text": ["b", text]})
+    if name.endswith(".gz"):
+        forms = {"txt": "b\n%s", "jsonl": '{"text": "b"}\n{"text": "%s"}', "csv": "text\n%s"}
+        save(path, gzip.compress((forms[name.split(".")[1]] % text).encode(), 1))
+    elif name.endswith(".parquet"):
+        pyarrow.parquet.write_table(content, path, compression="zstd")
+    else:
+        packed = pyarrow.ipc.IpcWriteOptions(compression="zstd")
+        with pyarrow.ipc.new_file(path, content.schema, options=packed) as writer:
+            writer.write(content)
+    with pytest.raises(LightronError, match=r"(:|row )2: one record is past the limit of 64 MiB"):
+        corpus_of(name=str(path))

@@ -3,14 +3,17 @@
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from helpers import write_jsonl
 from rows import corpus_of, epoch
 
 from lightron_core import LightronError
-from lightron_core.data.order import shuffled
+from lightron_core.data import cache
+from lightron_core.data.order import Mixture, shuffled
 
 X = -100
 
@@ -143,7 +146,7 @@ def test_the_cache_is_built_once_and_follows_the_content(tmp_path, monkeypatch):
 
 def test_builtin_python_is_the_standard_library():
     corpus = corpus_of(name="builtin:python", packing="concat", max_samples=3)
-    assert b"__future__" in bytes(corpus.training[0].store.ids.clip(0, 255).tolist())
+    assert b"__future__" in bytes(corpus.training[0].store.ids.read().clip(0, 255).tolist())
 
 
 def test_what_truncation_and_concat_do_to_answers_is_told(tmp_path):
@@ -153,3 +156,68 @@ def test_what_truncation_and_concat_do_to_answers_is_told(tmp_path):
     assert truncated.training[0].facts["targets"] == 3 + 1 + 0
     assert "2 too long (truncate), 1 without a target" in truncated.facts.summary[0]
     assert not truncated.facts.warnings and "`whole` keeps" in cut.facts.warnings[0]
+
+
+def test_a_completion_mask(tmp_path):
+    records = [{"input_ids": [1, 2, 3], "completion_mask": [False, False, True]}]
+    name = write_jsonl(tmp_path / "a.jsonl", records)
+    assert columns(corpus_of(name=name), "targets") == [[[X, 3, X]]]
+
+
+def source_by_definition(place, weights):
+    """Resumed runs depend on this very order."""
+    shares = [Fraction(str(weight)) for weight in weights]
+    for source, weight in enumerate(shares):
+        share = weight / sum(shares[source:])
+        before, after = (int(p * share + Fraction(1, 2)) for p in (place, place + 1))
+        if after > before:
+            return source, before
+        place -= before
+    raise AssertionError
+
+
+@pytest.mark.parametrize("sources", [1, 2, 7, 40])
+def test_a_mixtures_blocks_keep_its_order(sources):
+    rng = random.Random(sources)
+    weights = [rng.choice([1, 0.5, 1e-3, rng.random()]) for _ in range(sources)]
+    mixture = Mixture(weights)
+    for place in [*range(200), *(rng.randrange(10**12) for _ in range(50))]:
+        assert mixture.source_of(place) == source_by_definition(place, weights)
+
+
+@pytest.mark.parametrize("silent", [False, True])
+@pytest.mark.parametrize("file", ["ids.bin", "ids.crc", "ends.bin", "pieces.bin", "facts.json"])
+def test_damage_that_keeps_a_files_size_is_mended(tmp_path, monkeypatch, file, silent):
+    monkeypatch.setenv("LIGHTRON_CACHE", str(tmp_path / "cache"))
+    if silent:  # as when a disk loses bits, and no timestamp moves
+        monkeypatch.setattr(cache, "_stamps", lambda folder: {})
+    name = ids_file(tmp_path, *([n % 200, 5, 7] for n in range(3000)))
+    sound = epoch(corpus_of(name=name, packing="whole"))
+    for path in tmp_path.glob(f"cache/*/*/{file}"):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+    assert epoch(corpus_of(name=name, packing="whole")) == sound
+    assert epoch(corpus_of(name=name, packing="concat", seq_length=399)) == sound
+
+
+def test_a_sound_cache_is_not_read_at_the_start(tmp_path, monkeypatch):
+    corpus_of(name=(name := ids_file(tmp_path, [1, 2])))
+    monkeypatch.setattr(cache.CachedArray, "read", None)
+    assert corpus_of(name=name).facts.row_length == 2
+
+
+def test_a_source_that_changes_while_it_is_read_is_read_again(tmp_path):
+    name, versions = ids_file(tmp_path, [7, 1]), [[7, 2]]
+
+    def rewrite(*_):
+        if versions:
+            ids_file(tmp_path, versions.pop())
+
+    assert columns(corpus_of(name=name, progress=rewrite), "input_ids") == [[[7, 2]]]
+    assert columns(corpus_of(name=ids_file(tmp_path, [7, 1])), "input_ids") == [[[7, 1]]]
+    with pytest.raises(LightronError, match="changed each of the 3 times"):
+        corpus_of(
+            name=ids_file(tmp_path, [7, 3]),
+            progress=lambda *_: Path(name).write_text(Path(name).read_text() + "\n"),
+        )

@@ -1,16 +1,20 @@
 """The model against transformers' own: logits, training, loading and export."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from helpers import (
     GPT2,
     check_stack,
     load_reference,
     metrics,
+    run,
     save_reference,
     stack,
     stored,
@@ -23,6 +27,7 @@ from lightron_core.checkpoint import export
 from lightron_core.checkpoint.export import export_run
 from lightron_core.data.tokenizer import Tokenizer
 from lightron_core.engine.batch import collate
+from lightron_core.model.source import resolve_model
 from lightron_core.testing import assert_equal_to_one_process, make_trainer, run_ranks, train
 
 SIZES = {
@@ -257,7 +262,7 @@ def test_export_shards_converts_and_overwrites_nothing(tmp_path, monkeypatch):
         ({"model.norm.weight": None}, {}, "lack model.norm.weight"),
         ({}, {"intermediate_size": 30}, r"gate_proj.weight is \[28, 24\] in its weights"),
         ({}, {"tie_word_embeddings": True}, "the stored two differ"),
-        ({}, {"logit_scale": 0.5}, "sets logit_scale to 0.5"),
+        ({}, {"is_causal": False}, "sets is_causal to False"),
         ({}, {"pad_token_id": 53}, "pad_token_id: found 53"),
         ({}, {"hidden_act": "gelu"}, "hidden_act: found 'gelu'"),
         ({}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "a rope_type among"),
@@ -327,3 +332,78 @@ def test_remote_code_runs_only_when_the_config_asks(lightron, tmp_path):
     assert not (tmp_path / "ran").exists()
     lightron("generate", "run", "0", "--max-new-tokens", 1, "--trust-remote-code")
     assert (tmp_path / "ran").exists()
+
+
+def test_keys_that_transformers_ignores_are_ignored(tmp_path):
+    save_reference(values_of("qwen3_moe"), start := tmp_path / "start")
+    stored_config = json.loads((start / "config.json").read_text())
+    stored_config["rope_parameters"]["finetuned"] = True
+    unused = {"max_window_layers": 2, "logit_scale": 0.5, "tower_size": "large", "patch_size": 0}
+    (start / "config.json").write_text(json.dumps(stored_config | unused))
+    assert_step_equals_transformers(config_for(tmp_path, "tp"), load_reference(start))
+
+
+def test_an_infinity_as_transformers_stores_it_is_read(tmp_path):
+    transformers.AutoConfig.for_model("nemotron_h").save_pretrained(tmp_path / "start")
+    assert "__float__" in (tmp_path / "start/config.json").read_text()
+    assert resolve_model(config_for(tmp_path).model).config.time_step_limit[1] == float("inf")
+
+
+def test_a_tie_is_checked_on_every_row(tmp_path):
+    values = values_of("llama linear") | {"vocab_size": 9000}
+    save_reference(values, start := tmp_path / "start")
+    tensors = {k: v.clone() for k, v in load_file(start / "model.safetensors").items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1, -1] += 1
+    save_file(tensors, start / "model.safetensors")
+    with pytest.raises(LightronError, match="the stored two differ"):
+        train(config_for(tmp_path, "ddp"), 2)
+
+
+OLD_READER = """
+import sys, torch, transformers
+assert transformers.__version__.startswith("4.57")
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+load = transformers.AutoModelForCausalLM.from_pretrained
+model, report = load(sys.argv[1], output_loading_info=True)
+assert not any(report.values()), report
+ids = tokenizer("Cod<eot>").input_ids
+print([ids, model(torch.tensor([ids])).logits[0, -1, :5].tolist()])
+"""
+
+
+def export_with_a_tokenizer(folder):
+    values = values_of("qwen3_moe") | {"vocab_size": 258, "rope_theta": 500.0}
+    save_reference(values, folder / "start")
+    tokenizer = Tokenizer(None).full
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<eot>"]})
+    tokenizer.save_pretrained(folder / "start")
+    train(config := config_for(folder))
+    export_run(config.output_dir, folder / "out")
+    return folder / "out"
+
+
+def test_an_export_has_the_keys_that_transformers_4_reads(tmp_path):
+    out = export_with_a_tokenizer(tmp_path)
+    config, tokenizer = (
+        json.loads((out / f"{name}.json").read_text()) for name in ("config", "tokenizer_config")
+    )
+    assert (config["num_experts"], config["rope_theta"]) == (4, 500)
+    assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert tokenizer["additional_special_tokens"] == ["<eot>"]
+    assert "<eot>" in transformers.AutoTokenizer.from_pretrained(out).all_special_tokens
+
+
+@pytest.mark.slow
+def test_an_export_loads_in_the_real_transformers_4(tmp_path):
+    out, site = export_with_a_tokenizer(tmp_path), tmp_path / "site"
+    old = "transformers==4.57.*", "tokenizers==0.22.*", "huggingface_hub==0.36.*"
+    installed = run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, *old)
+    if installed.returncode:
+        pytest.skip("needs a network, to install transformers 4.57")
+    result = run(sys.executable, "-c", OLD_READER, out, env=os.environ | {"PYTHONPATH": str(site)})
+    assert result.returncode == 0, result.stderr
+    ids, logits = json.loads(result.stdout)
+    assert ids == [*b"Cod", 257]
+    expected = load_reference(out)(torch.tensor([ids])).logits[0, -1, :5]
+    assert logits == pytest.approx(expected.tolist(), abs=1e-4)

@@ -11,7 +11,7 @@ from helpers import ROOT, checkpoints, fault, losses, metrics, stack, stored
 
 from lightron_core import LightronError, Plugin, hookimpl, load_config
 from lightron_core.checkpoint.export import export_run
-from lightron_core.checkpoint.folder import Checkpoint, Shelf, describe_file
+from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, describe_file
 from lightron_core.run import loop
 from lightron_core.testing import run_ranks, tiny_config, train
 
@@ -131,11 +131,11 @@ def test_with_no_sound_checkpoint_the_run_does_not_start_over(config):
 
 def reseal(run, **changes):
     """Make step 4's manifest agree with its files again, as anyone can."""
-    shelf = Shelf(run)
-    folder = (shelf.path / "step-4").rename(shelf.workplace(4))
+    checkpoints_folder = CheckpointFolder(run)
+    folder = (checkpoints_folder.path / "step-4").rename(checkpoints_folder.workplace(4))
     manifest = Checkpoint(folder).manifest
     files = {name: describe_file(folder / name) for name in manifest["files"]}
-    shelf.publish(4, manifest | {"files": files} | changes)
+    checkpoints_folder.publish(4, manifest | {"files": files} | changes)
 
 
 def test_a_strangers_checkpoint_runs_no_code(config, tmp_path):
@@ -210,9 +210,12 @@ class SeesCheckpoint(Plugin):
     def schedule_step(self, ctx, step):
         step.metrics["saved"] = checkpoints(ctx.config)
         if step.number == 1:
-            publish = Shelf.publish
+            publish = CheckpointFolder.publish
             patience = 100 if ctx.config.checkpoint.background else 2
-            Shelf.publish = lambda *arguments: (self.begun.wait(patience), publish(*arguments))
+            CheckpointFolder.publish = lambda *arguments: (
+                self.begun.wait(patience),
+                publish(*arguments),
+            )
         else:
             self.begun.set()
         return (yield)

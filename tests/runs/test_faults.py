@@ -5,11 +5,13 @@ import random
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from filelock import FileLock
 from helpers import (
     LIGHTRON,
@@ -33,7 +35,7 @@ from lightron_core.testing import RankFailure, run_ranks, tiny_config, train
 RUNNER = ["-m", "lightron_core", "--config"]
 
 
-def test_sigterm_finishes_the_step_and_saves(tmp_path):
+def test_signals_but_a_second_ctrl_c_finish_the_step_and_save(tmp_path):
     config = tiny_config(tmp_path, ["ddp", fault("stop", 2)])
     assert train(config, 2) == 128 + signal.SIGTERM
     assert checkpoints(config) == ["step-2"] and len(metrics(config)) == 2
@@ -78,6 +80,48 @@ def test_a_hang_is_reported_although_no_host_is_in_a_collective(tmp_path):
     config = tiny_config(tmp_path, ["ddp", f"{__file__}:StuckDevice"], training={"hang_timeout": 2})
     with pytest.raises(RankFailure, match=r"rank 0, 1 last started all_reduce .* in schedule_step"):
         train(config, 2)
+
+
+class NeverArrives(Plugin):
+    @hookimpl
+    def wrap_model(self, ctx):
+        if ctx.mesh.rank == 1:
+            time.sleep(100)
+
+
+class WaitsInAnotherGroup(Plugin):
+    @hookimpl
+    def wrap_model(self, ctx):
+        self.groups = [ctx.mesh.group(ctx.mesh.axes["ddp"], tag=tag) for tag in ("a", "b")]
+
+    @hookimpl(wrapper=True)
+    def schedule_step(self, ctx):
+        self.groups[ctx.mesh.rank].all_reduce(torch.ones(1), "statistics").wait()
+        return (yield)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "report"),
+    [
+        ("NeverArrives", r"rank 0 waits in set-up.*rank 1 never came: it is in wrap_model"),
+        ("WaitsInAnotherGroup", r"rank 0 waits in all_reduce on ddp \[a\].*rank 1 .* ddp \[b\]"),
+    ],
+)
+def test_hangs_before_the_first_step_ends_are_reported(tmp_path, plugin, report):
+    config = tiny_config(tmp_path, ["ddp", f"{__file__}:{plugin}"], training={"hang_timeout": 5})
+    with pytest.raises(RankFailure, match=f"(?s){report}"):
+        train(config, 2)
+
+
+def test_a_rank_that_is_never_started_is_named(tmp_path):
+    path = write_config(
+        tiny_config(tmp_path, ["ddp"], training={"hang_timeout": 2}), tmp_path / "c"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    result = run(sys.executable, *RUNNER, path, env=os.environ | job)
+    assert result.returncode == 1 and "rank 1 never came in 2 s of set-up" in result.stderr
 
 
 def train_with_slow_data(world, config):
@@ -203,6 +247,7 @@ def test_torchrun_restarts_and_carries_on(tmp_path):
 
 def test_a_mistake_under_torchrun_is_shown_once(tmp_path):
     path = write_config(tiny_config(tmp_path, stack("tp 3")), tmp_path / "c.yaml")
+    assert "\\x1b[2J" in run(sys.executable, *RUNNER, "\x1b[2J").stderr
     result = run(*TORCHRUN, "--standalone", "--nproc-per-node=2", *RUNNER, path)
     assert result.returncode and result.stderr.count("takes 3 ranks, but there are 2") == 1
     assert "lightron_core/" not in result.stderr

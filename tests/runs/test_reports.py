@@ -2,30 +2,18 @@
 
 import json
 import os
+import sys
 import threading
 from xml.etree import ElementTree
 
 import pytest
 import torch
-from helpers import losses, metrics, stack, stored
+from helpers import console_of, losses, metrics, run, stack, stored
 
 from lightron_core import Plugin, hookimpl
 from lightron_core.report import trackers
 from lightron_core.run import loop
 from lightron_core.testing import make_trainer, run_ranks, tiny_config, train
-
-
-def train_and_listen(world, config):
-    """The ranks' own output does not reach pytest."""
-    with (config.output_dir.parent / "console").open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    return loop.train(world, config)
-
-
-def console_of(config, ranks=1):
-    run_ranks(train_and_listen, ranks, config)
-    return (config.output_dir.parent / "console").read_text()
 
 
 def test_console_metrics_curve_and_trace(tmp_path):
@@ -113,11 +101,22 @@ def test_without_a_login_wandb_stays_offline(tmp_path, monkeypatch):
     assert list(config.output_dir.glob("wandb/offline-run-*"))
 
 
+LOOKS_FOR_A_LOGIN = "from lightron_core.report.trackers import _has_login; print(_has_login())"
+
+
+def test_a_login_at_a_self_hosted_wandb_is_found(tmp_path):
+    (tmp_path / "settings").write_text("[default]\nbase_url = http://127.0.0.1:8080\n")
+    (tmp_path / "netrc").write_text("machine 127.0.0.1:8080 login user password made-up")
+    files = {"WANDB_CONFIG_DIR": str(tmp_path), "NETRC": str(tmp_path / "netrc")}
+    result = run(sys.executable, "-c", LOOKS_FOR_A_LOGIN, env=os.environ | files, cwd=tmp_path)
+    assert result.stdout == "True\n", result.stderr
+
+
 def test_wandb_true_takes_the_defaults(tmp_path):
     train(config := tiny_config(tmp_path, [], logging={"wandb": True}))
     [log] = config.output_dir.glob("wandb/offline-run-*/*.wandb")
-    run = next(record.run for record in wandb_records(log) if record.HasField("run"))
-    assert (run.project, run.display_name) == ("lightron", "run")
+    made = next(record.run for record in wandb_records(log) if record.HasField("run"))
+    assert (made.project, made.display_name) == ("lightron", "run")
 
 
 def test_a_tracker_that_hangs_or_fails_only_warns(monkeypatch):

@@ -79,7 +79,7 @@ def test_an_original_config_is_shown_but_not_in_json(lightron, tmp_path):
     transformers.AutoConfig.for_model(**values).save_pretrained("lender")
     Tokenizer(None).full.save_pretrained("lender")
     original = {
-        "distributed": {"dp_size": 2},
+        "distributed": {"dp_size": 2, "engine": "1f1b"},
         "model": {"name": "lender"},
         "dataset": {"name": "tiny.jsonl"},
         "training": {"micro_batch_size": 1, "seq_length": 8, "learning_rate": 1, "total_steps": 1},
@@ -87,6 +87,10 @@ def test_an_original_config_is_shown_but_not_in_json(lightron, tmp_path):
     (tmp_path / "old.json").write_text(json.dumps(original))
     assert "- fsdp2:\n    size: 2" in lightron("train", "old.json")
     assert json.loads(lightron("plan", "old.json", "--ranks", 2, "--json"))["fits"]
+    assert "\x1b" not in lightron("export", "runs/old", "\x1b[2J")
+    original["distributed"] = {"pp_size": 2, "engine": "afab"}
+    (tmp_path / "old.json").write_text(json.dumps(original))
+    assert load_config("old.json").plugins[0].options == {"size": 2, "schedule": "gpipe"}
 
 
 def test_plugins_are_listed_with_options_and_order(lightron):
