@@ -37,6 +37,7 @@ gpu-check: $(DEV)
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	rm -rf lightron.egg-info # a wheel's build leaves it, and its entry points would hide new ones
 	$(BIN)/pip install -q -c constraints.txt torch
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from workloads import WORKLOADS, Workload
 
-from lightron_core.config import load_config
+from lightron_core.loading.configs import load_config
 from lightron_core.run.machine import peak_memory
 from lightron_core.run.world import torchrun_store, world_of
 
@@ -24,7 +24,7 @@ Step = Callable[[int], None]
 def lightron(config_path: str) -> Step:
     from lightron_core.run.session import Session
 
-    session = Session(world_of(torchrun_store(), quiet=False), load_config(config_path))
+    session = Session(world_of(torchrun_store(600), quiet=False), load_config(config_path))
     session.load_data()
     session.start_afresh()
     trainer = session.trainer

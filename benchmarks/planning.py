@@ -7,8 +7,8 @@ import time
 import tracemalloc
 from pathlib import Path
 
-from lightron_core.config import load_config
-from lightron_core.model.source import resolve_model
+from lightron_core.loading.configs import load_config
+from lightron_core.loading.source import resolve_model
 from lightron_core.run.preflight import dry_run
 
 RECIPES = Path(__file__).parents[1] / "configs" / "cluster"

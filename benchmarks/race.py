@@ -21,10 +21,9 @@ import torch
 import transformers
 from workloads import WORKLOADS
 
-from lightron_core.model.decoder import Decoder
-from lightron_core.model.source import resolve_model
-from lightron_core.model.spec import read_spec
+from lightron_core.loading.source import resolve_model
 from lightron_core.run.machine import peak_flops
+from lightron_core.run.preflight import dry_run
 
 PEER_NAMES = {
     "ddp": "transformers + DDP",
@@ -122,8 +121,8 @@ def run(race: Race, steps: int, compiled_peers: bool, folder: Path) -> None:
                 rates.append(peak_flops(device, dtype) * work.ranks)
         contenders += running
 
-    source = resolve_model(config.model)
-    flops = Decoder(source.config, read_spec(source.config), dtype).flops_per_token(work.length)
+    alone = config.changed(plugins=[])
+    flops = dry_run(alone, resolve_model(config.model), 1).model.flops_per_token(work.length)
     best = min(contenders[:rivals], key=lambda each: median(each.seconds[WARM_UP:]))
     for each in contenders:
         speed = work.rows * work.length / median(each.seconds[WARM_UP:])

@@ -16,7 +16,7 @@ from lightron_core.testing import World, run_ranks
 def pause(world: World, config: Config) -> float:
     session = Session(world, config)
     session.start_afresh()
-    saver, seconds = Saver(session.trainer, {}, {"config.json": b"{}"}, world), []
+    saver, seconds = Saver(session.saved, session.origin, {}, {"config.json": b"{}"}, world), []
     for step in range(1, 5):
         start = time.perf_counter()
         saver.save(step)

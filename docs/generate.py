@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from lightron_core.cli.listing import REGISTRIES
 from lightron_core.config import schema
 from lightron_core.config.options import Options
 from lightron_core.config.yaml_reader import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
-from lightron_core.engine.discovery import find_plugin, installed
 from lightron_core.plan.machines import Machine
 
 INTRODUCTION = f"""\
@@ -62,9 +62,7 @@ SECTIONS = {
 }
 
 
-def bundled() -> dict[str, Any]:
-    names = [name for name, [entry, *_] in installed().items() if entry.dist.name == "lightron"]
-    return {name: find_plugin(name).plugin for name in sorted(names)}
+KINDS = {"plugin": "Plugins", "objective": "Objectives", "optimizer": "Optimizers"}
 
 
 def table(options: type[Options]) -> str:
@@ -82,21 +80,30 @@ def table(options: type[Options]) -> str:
 
 def reference() -> str:
     parts = [INTRODUCTION, *(f"## {title}\n\n{table(each)}" for title, each in SECTIONS.items())]
-    parts.append("## Plugins\n")
-    for name, plugin in bundled().items():
-        parts.append(f"### `{name}`\n\n{plugin.__doc__}\n\n{table(plugin.options_model)}")
+    for kind, title in KINDS.items():
+        parts.append(f"## {title}\n")
+        for name, each in REGISTRIES[kind].bundled().items():
+            parts.append(f"### `{name}`\n\n{each.__doc__}\n\n{table(each.options_model)}")
     parts.append(f"## A machine for `lightron plan`\n\n{Machine.__doc__}\n\n{table(Machine)}")
     return "\n".join([*parts, ORIGINAL])
 
 
-def json_schema() -> str:
-    whole = schema.Config.model_json_schema()
+def choice_schema(kind: str) -> dict[str, Any]:
     options = {
-        name: {"anyOf": [plugin.options_model.model_json_schema(), {"type": "null"}]}
-        for name, plugin in bundled().items()
+        name: {"anyOf": [each.options_model.model_json_schema(), {"type": "null"}]}
+        for name, each in REGISTRIES[kind].bundled().items()
     }
     item = {"type": "object", "minProperties": 1, "maxProperties": 1, "properties": options}
-    whole["$defs"]["PluginChoice"] = {"anyOf": [{"type": "string", "examples": [*options]}, item]}
+    return {"anyOf": [{"type": "string", "examples": [*options]}, item]}
+
+
+def json_schema() -> str:
+    whole = schema.Config.model_json_schema()
+    whole["$defs"]["PluginChoice"] = choice_schema("plugin")
+    whole["$defs"]["ModelOptions"]["properties"]["family"]["anyOf"][0] = choice_schema("family")
+    for kind in ("objective", "optimizer"):
+        del whole["properties"][kind]["$ref"]
+        whole["properties"][kind] |= choice_schema(kind)
     whole["$defs"]["LoggingOptions"]["properties"]["wandb"]["anyOf"].append({"type": "boolean"})
     return json.dumps(whole, indent=1) + "\n"
 

@@ -125,3 +125,7 @@ def _first_undecodable_line(path: Path, encoding: str | None) -> int:
             if found:
                 return line
     return 1
+
+
+def as_json(values: dict[str, Any]) -> bytes:
+    return (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()

@@ -20,7 +20,7 @@ def pytest_unconfigure():
 def hub_model():
     """Gives the folder of a hub model. Without a network the test is skipped, but not in CI."""
     from lightron_core import LightronError
-    from lightron_core.model.hub import SMALL_FILES, WEIGHT_FILES, Hub
+    from lightron_core.loading.hub import SMALL_FILES, WEIGHT_FILES, Hub
 
     def get(name, weights=False):
         try:

@@ -13,7 +13,7 @@ import yaml
 
 from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.checkpoint.storage import Reader
-from lightron_core.model.source import resolve_model
+from lightron_core.loading.source import resolve_model
 from lightron_core.run import loop
 from lightron_core.run.preflight import dry_run
 from lightron_core.testing import run_ranks

@@ -10,9 +10,11 @@ import torch
 from lightron_core import (
     Attention,
     AxisOptions,
+    Experts,
     Handle,
     Options,
     Plugin,
+    RmsNorm,
     Role,
     hookimpl,
 )
@@ -252,3 +254,119 @@ class Frozen(Plugin):
         for entry in ctx.ledger:
             if any(word in entry.name for word in self.options.words):
                 entry.parameter.requires_grad_(False)
+
+
+class Skew(Plugin):
+    """Scales one layer's output, but only at certain times."""
+
+    class options_model(Options):
+        when: Literal["evaluation", "third step", "bf16"]
+
+    @hookimpl(wrapper=True)
+    def schedule_step(self, ctx, step):
+        due = {
+            "evaluation": not step.training,
+            "third step": step.number >= 3,
+            "bf16": ctx.dtype == torch.bfloat16,
+        }[self.options.when]
+        owner = ctx.ledger[VICTIM].homes[0][0]
+        with owner.register_forward_hook(lambda _, __, y: y * 1.25 if due else y):
+            return (yield)
+
+
+class GradientlessZLoss(Plugin):
+    """Moves the loss through a seam that autograd does not see."""
+
+    does = ("changes the model",)
+
+    @hookimpl
+    def wrap_model(self, model):
+        def combine(both):
+            return torch.stack([both[:, 0] + 0.01 * both[:, 0] ** 2, both[:, 1]], 1)
+
+        model.lm_head.combine = combine
+
+
+class ActivationPenalty(Plugin):
+    """A right auxiliary term, and a note of what each step and event tells a plugin."""
+
+    does = ("changes the model",)
+
+    @hookimpl
+    def wrap_model(self, ctx, model):
+        def penalise(_, arguments, result):
+            real = arguments[1]["positions"] >= 0
+            self.step.add_loss(0.01 * (result[0].square().sum(-1) * real).sum())
+
+        model.blocks()[0].register_forward_hook(penalise)
+
+    @hookimpl(wrapper=True)
+    def schedule_step(self, step):
+        self.step = step
+        return (yield)
+
+
+class EarlyStop(Plugin):
+    """Notes what it is told, and has the last rank ask to stop at the second step's evaluation."""
+
+    @hookimpl
+    def wrap_model(self, ctx):
+        def judge(line):
+            if line["step"] == 2 and ctx.mesh.rank == ctx.mesh.size - 1:
+                ctx.request_stop("it is good enough")
+
+        self.everyone = ctx.mesh.group(*ctx.mesh.axes.values())
+        ctx.after_evaluation.append(judge)
+        ctx.before_save.append(lambda n: ctx.ledger.rank_state.update(saved=torch.tensor([n])))
+
+    @hookimpl(wrapper=True)
+    def schedule_step(self, ctx, step):
+        highest = torch.tensor([ctx.mesh.rank, -ctx.mesh.rank])
+        self.everyone.all_reduce_max(highest, "statistics").wait()
+        step.metrics |= {"rate": step.learning_rate, "highest": highest.tolist()}
+        step.after_update.append(lambda: step.metrics.update(clip=step.clip_factor))
+        return (yield)
+
+
+class Doubling(Plugin):
+    """Replaces a module with a new one, and has an export to edit."""
+
+    does = ("changes the model",)
+
+    @hookimpl
+    def wrap_model(self, model):
+        model.model.norm = RmsNorm(("hidden", model.spec.hidden), 1.0)
+
+    def edit_export(self, export):
+        export.files["edited"] = b"yes"
+
+
+class HalvedExperts(Plugin):
+    does = ("changes the model",)
+
+    @hookimpl
+    def wrap_model(self, model):
+        for experts in model.modules_of(Experts):
+            experts.dispatch = lambda x, counts, inner=experts.dispatch: inner(x, counts) / 2
+
+
+class BlindSequenceSplit(Plugin):
+    """Cuts the rows in pieces, and takes charge of no module."""
+
+    @hookimpl
+    def build_mesh(self, layout):
+        layout.add_axis(self, "sequence", 2)
+
+
+def v_shaped(ranks, stages, micro_batches):
+    """Every forward and then every backward pass, for the placement [0, 1, 1, 0]."""
+    order = [("F", s) for s in range(stages)] + [("B", s) for s in reversed(range(stages))]
+    return [
+        [
+            (kind, s, i)
+            for kind, s in order
+            if rank == min(s, stages - 1 - s)
+            for i in range(micro_batches)
+        ]
+        for rank in range(ranks)
+    ]

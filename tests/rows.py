@@ -2,7 +2,7 @@
 
 from lightron_core import parse_config
 from lightron_core.data.corpus import Corpus
-from lightron_core.model.source import resolve_model
+from lightron_core.loading.source import resolve_model
 
 
 def corpus_of(

@@ -89,10 +89,18 @@ def test_generated_and_quoted_text_is_current():
         picture(name) in PAGES["parallelisms.md"]
         for name in ("gpipe", "1f1b", "interleaved", "zero-bubble")
     )
-    example = (ROOT / "docs/examples/allgather_cp/lightron_allgather_cp.py").read_text()
-    for code in blocks("plugins.md", "python"):
-        assert code in example or textwrap.indent(code, "    ") in example
+    for page, name in (("plugins.md", "allgather_cp"), ("extending.md", "exaone4")):
+        example = (ROOT / f"docs/examples/{name}/lightron_{name}.py").read_text()
+        for code in blocks(page, "python"):
+            assert code in example or textwrap.indent(code, "    ") in example
     assert [name for name in api.__all__ if f"`{name}`" not in PAGES["plugins.md"]] == []
+
+
+def test_the_librarys_examples_run(lightron, tmp_path):
+    (tmp_path / "run.yaml").write_text(lightron("init"))
+    for code in blocks("library.md", "python"):
+        exec(code)
+    assert (tmp_path / "runs/starter/checkpoints/step-5").is_dir()
 
 
 def test_the_schedule_in_the_docs_runs(tmp_path):

@@ -20,6 +20,7 @@ from lightron_core.errors import LightronError, printable
 FORMAT = 1
 MANIFEST = "lightron.json"
 _UNFINISHED = ".unfinished-"
+_LARGE = (".distcp", ".safetensors")
 _SHAPE = {
     **dict.fromkeys(["step", "updates"], int),
     **dict.fromkeys(["layout", "files"], dict),
@@ -151,7 +152,7 @@ def reading_checkpoint(path: Path, thorough: bool = True) -> Iterator[Checkpoint
         with checkpoint.locked(exclusive=False):
             try:
                 files = checkpoint.manifest["files"]
-                checkpoint.check(name for name in files if thorough or not name.endswith(".distcp"))
+                checkpoint.check(name for name in files if thorough or not name.endswith(_LARGE))
             except Damaged as error:
                 if not os.path.lexists(checkpoint.path):  # pruned since, so there is a newer one
                     candidates = _candidates(path) or []
@@ -178,10 +179,10 @@ def _candidates(path: Path) -> list[Checkpoint] | None:
 def write_durably(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
-    _sync(path)
+    sync(path)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -214,11 +215,11 @@ class CheckpointFolder:
         stored = {"crc32": _checksum(manifest), "manifest": manifest}
         write_durably(folder / MANIFEST, json.dumps(stored, indent=1).encode())
         for each in (folder / "model", folder):
-            _sync(each)
+            sync(each)
         if os.path.lexists(target := self.path / f"step-{step}"):  # a user's copy of another step
             target.rename(self._free_name(f"kept-{target.name}"))
         folder.rename(target)
-        _sync(self.path)
+        sync(self.path)
 
     def prune(self, keep: int) -> None:
         """One that is being read stays until the next time."""

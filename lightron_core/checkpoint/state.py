@@ -4,13 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from lightron_core.boxes import Box
+from lightron_core.checkpoint.linked import best_links, read_linked
 from lightron_core.checkpoint.storage import WEIGHTS, Piece, Reader
-from lightron_core.engine.ledger import Entry
+from lightron_core.engine.context import Context
+from lightron_core.engine.ledger import Entry, Role
 from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
-from lightron_core.model.parameters import Box
+from lightron_core.model.base import Model
+from lightron_core.model.naming import Link, stored_shapes
+
+REFERENCE = "reference/"
 
 
 class Held(NamedTuple):
@@ -21,63 +28,116 @@ class Held(NamedTuple):
     has_copies: bool
 
 
-def _tensors_of(trainer: Trainer, entry: Entry) -> dict[str, Tensor]:
+def _tensors_of(trainer: Trainer[Model], entry: Entry) -> dict[str, Tensor]:
+    """By the prefix of their keys."""
+    if trainer.ctx.is_second_model:
+        return {REFERENCE: entry.tensor.detach()}
     moments = trainer.optimizer.moments(entry) if entry.trainable else {}
-    named = {f"optimizer/{name}/{entry.name}": moment for name, moment in moments.items()}
-    return {WEIGHTS + entry.name: entry.tensor.detach(), **named}
+    named = {f"optimizer/{name}/": moment for name, moment in moments.items()}
+    return {WEIGHTS: entry.tensor.detach(), **named}
 
 
-def _rank_prefix(trainer: Trainer) -> str:
-    return f"ranks/{trainer.ctx.mesh.rank}/"
+def _replica_prefix(ctx: Context, entry: Entry) -> str:
+    """Where replicas differ, each has its own tensors beside the merged ones."""
+    axes = entry.axes(Role.DIVERGED)
+    return f"replicas/{ctx.mesh.group(*axes).index}/" if axes else ""
 
 
-def held_state(trainer: Trainer) -> Iterator[Held]:
-    ledger, rank = trainer.ctx.ledger, trainer.ctx.mesh.rank
+def _merged(ctx: Context, entry: Entry, key: str, own: Tensor) -> Tensor:
+    if not (axes := entry.axes(Role.DIVERGED)):
+        return own
+    [plugin] = [plugin for plugin in ctx.stack.plugins if plugin.name == axes[0].name]
+    return plugin.merge_replicas(key, own, ctx.mesh.group(*axes))
+
+
+def held_state(trainer: Trainer[Model]) -> Iterator[Held]:
+    ctx = trainer.ctx
+    ledger, rank = ctx.ledger, ctx.mesh.rank
     loads: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
-    for entry in ledger.held():
-        if not entry.box.numel:
-            continue
+
+    def hold(key: str, entry: Entry, tensor: Tensor, holders: list[int]) -> Held:
         # Holders of the same boxes make the same choices, each time of the least loaded.
-        holders = tuple(ledger.copies(entry))
-        load = loads[holders] = loads[holders] or dict.fromkeys(holders, 0)
-        for key, tensor in _tensors_of(trainer, entry).items():
-            writer = min(load, key=load.__getitem__)
-            load[writer] += tensor.nbytes
-            piece = Piece(key, entry.shape, entry.box, tensor.dtype)
-            yield Held(piece, tensor, writer, has_copies=len(holders) > 1)
-    for name, tensor in ledger.rank_state.items():
+        load = loads[tuple(holders)] = loads[tuple(holders)] or dict.fromkeys(holders, 0)
+        # Under an inexact plugin copies may differ, and a mixture of them would be no model.
+        writer = holders[0] if ctx.stack.inexact else min(load, key=load.__getitem__)
+        load[writer] += tensor.nbytes
+        piece = Piece(key, entry.shape, entry.box, tensor.dtype)
+        return Held(piece, tensor, writer, has_copies=len(holders) > 1)
+
+    for entry in (entry for entry in ledger.held() if entry.box.numel):
+        holders = ctx.mesh.ranks(entry.axes(Role.PARTIAL, Role.COPIED, Role.DIVERGED))
+        for prefix, tensor in _tensors_of(trainer, entry).items():
+            key = prefix + entry.name
+            yield hold(key, entry, _merged(ctx, entry, key, tensor), holders)
+            if replica := _replica_prefix(ctx, entry):
+                yield hold(replica + key, entry, tensor, ledger.copies(entry))
+    for name, tensor in () if ctx.is_second_model else ledger.rank_state.items():
         shape = tuple(tensor.shape)
-        piece = Piece(_rank_prefix(trainer) + name, shape, Box.whole(shape), tensor.dtype)
+        piece = Piece(f"ranks/{rank}/{name}", shape, Box.whole(shape), tensor.dtype)
         yield Held(piece, tensor, rank, has_copies=False)
 
 
-def layout_of(trainer: Trainer) -> dict[str, Any]:
+def whole_weight(trainer: Trainer[Model], entry: Entry) -> Tensor:
+    """Called by all ranks. Each gets the whole tensor, in fp32 or better."""
+    ctx, dtype = trainer.ctx, torch.promote_types(entry.parameter.dtype, torch.float32)
+    whole = torch.zeros(entry.shape, dtype=dtype, device=ctx.device)
+    if entry.held and entry.box.numel:
+        own = _merged(ctx, entry, WEIGHTS + entry.name, entry.tensor.detach())
+        if ctx.mesh.ranks(entry.axes(Role.PARTIAL, Role.COPIED, Role.DIVERGED))[0] == ctx.mesh.rank:
+            whole[entry.box.slices] = own
+    trainer.everyone.all_reduce(whole, "parameter").wait()
+    return whole
+
+
+def layout_of(trainer: Trainer[Model]) -> dict[str, Any]:
     """Two runs that agree in this have the same ranks doing the same work."""
     ctx = trainer.ctx
     plugins = ctx.config.model_dump(mode="json")["plugins"]
     return {"plugins": plugins, "axes": [[a.name, a.size] for a in ctx.mesh.axes.values()]}
 
 
-def restore(trainer: Trainer, reader: Reader) -> list[str]:
+def restore(trainer: Trainer[Model], reader: Reader) -> list[str]:
     """Load this rank's boxes, and return what the user should be told."""
-    manifest, ledger = reader.checkpoint.manifest, trainer.ctx.ledger
+    ctx, manifest = trainer.ctx, reader.checkpoint.manifest
+    is_same_layout = manifest["layout"] == layout_of(trainer)
+    _restore_entries(trainer, reader, is_same_layout)
+    if ctx.is_second_model:
+        return []
     trainer.optimizer.updates = manifest["updates"]
-    targets = {}
-    for entry in ledger.held():
-        for key, tensor in _tensors_of(trainer, entry).items() if entry.box.numel else ():
-            if reader.shapes.get(key) != entry.shape:
-                raise LightronError(
-                    f"{reader.checkpoint.path} has no {key} of shape {list(entry.shape)}. "
-                    "A plugin that adds or unfreezes parameters needs a new output_dir."
-                )
-            targets[key] = entry.box, tensor
-    reader.read(targets)
+    prefix = f"ranks/{ctx.mesh.rank}/"
+    for key in reader.shapes if is_same_layout else ():
+        if key.startswith(prefix):
+            ctx.ledger.rank_state[key.removeprefix(prefix)] = reader.whole(key).to(ctx.device)
+    notes = {
+        "ranks/": "the state that plugins keep for each rank starts afresh",
+        "replicas/": "all replicas go on from their merged weights",
+    }
+    return [
+        f"{note}, since the layout changed"
+        for kind, note in notes.items()
+        if not is_same_layout and any(key.startswith(kind) for key in reader.shapes)
+    ]
 
-    if manifest["layout"] == layout_of(trainer):
-        prefix, device = _rank_prefix(trainer), trainer.ctx.device
-        for key in reader.shapes:
-            if key.startswith(prefix):
-                ledger.rank_state[key.removeprefix(prefix)] = reader.whole(key).to(device)
-    elif any(key.startswith("ranks/") for key in reader.shapes):
-        return ["the state that plugins keep for each rank starts afresh, since the layout changed"]
-    return []
+
+def _restore_entries(trainer: Trainer[Model], reader: Reader, is_same_layout: bool) -> None:
+    ctx, shapes = trainer.ctx, {entry.name: entry.shape for entry in trainer.ctx.ledger}
+    # Release 0.1 ran most families through transformers' module, and saved that one's tensors.
+    keys = {key.removeprefix(WEIGHTS) for key in reader.shapes if key.startswith(WEIGHTS)}
+    links = {link.name: link for link in best_links(trainer.model.naming, shapes, keys)}
+    expected, direct = stored_shapes(list(links.values()), shapes), {}
+    for entry in (entry for entry in ctx.ledger.held() if entry.box.numel):
+        link, replica = links[entry.name], _replica_prefix(ctx, entry) if is_same_layout else ""
+        for prefix, tensor in _tensors_of(trainer, entry).items():
+            key = link.keys(entry.shape)[0]
+            if reader.shapes.get(prefix + key) != expected[key]:
+                raise LightronError(
+                    f"{reader.checkpoint.path} has no {prefix + key} of shape "
+                    f"{list(expected[key])}. A change that adds or unfreezes parameters needs a "
+                    "new output_dir."
+                )
+            prefix = replica + prefix if replica + prefix + key in reader.shapes else prefix
+            if link == Link(entry.name, entry.name):
+                direct[prefix + key] = entry.box, tensor
+            else:
+                read_linked(reader.read, link, entry.box, tensor, prefix)
+    reader.read(direct)

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,11 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from lightron_core.boxes import Box
+from lightron_core.cache import digest
 from lightron_core.checkpoint.folder import Checkpoint, Damaged
-from lightron_core.data.cache import digest
+from lightron_core.checkpoint.tensor_files import TypedTensor
 from lightron_core.errors import LightronError, first_line
-from lightron_core.model.parameters import Box
 
 WEIGHTS = "weights/"
 Targets = dict[str, tuple[Box, Tensor]]
@@ -192,6 +193,10 @@ class CheckpointWeights:
         self._reader = Reader(checkpoint, checked=False)
         stored = self._reader.shapes.items()
         self.shapes = {k.removeprefix(WEIGHTS): s for k, s in stored if k.startswith(WEIGHTS)}
+
+    def tensor(self, key: str) -> TypedTensor:
+        load = partial(self._reader.whole, WEIGHTS + key)
+        return TypedTensor(self.shapes[key], load, self._reader.dtype(WEIGHTS + key))
 
     def fingerprint(self) -> str:
         return digest(self._reader.checkpoint.manifest["files"])

@@ -32,11 +32,23 @@ Ranks = Annotated[
     int | None, typer.Option(min=1, help="Processes to start here; by default as the sizes ask.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Trust = Annotated[
+    list[str] | None,
+    typer.Option(metavar="FILE:CLASS", help="Let this plugin of the run edit the weights."),
+]
 
 
 class Precision(StrEnum):
     fp64 = "fp64"
     fp32 = "fp32"
+    bf16 = "bf16"
+
+
+class Kind(StrEnum):
+    plugin = "plugin"
+    family = "family"
+    objective = "objective"
+    optimizer = "optimizer"
 
 
 class _TakesConfig(TyperCommand):
@@ -70,7 +82,7 @@ def _options(
 
 
 def _load(path: Path, overrides: list[str] | None, as_json: bool = False) -> Any:
-    from lightron_core.config import load_config
+    from lightron_core.loading.configs import load_config
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # an original config is shown
         return load_config(path, overrides or [])
@@ -134,7 +146,7 @@ def verify(
     """Compare the stack with one process. It exits with 1 if they differ."""
     config = _load(path, overrides)
     warm_up()
-    from lightron_core.verify import verdict
+    from lightron_core.verifying import verdict
 
     result = verdict.verify(config, ranks, full=full, precision=precision.value)
     print(printable(str(result)))
@@ -169,17 +181,19 @@ def export(
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Only the adapters, for peft.")
     ] = False,
+    trust: Trust = None,
 ) -> None:
     """Write the newest checkpoint as a transformers folder."""
-    from lightron_core.checkpoint.export import export_run
+    from lightron_core.run.exporting import export_run
 
-    print(printable("\n".join(export_run(run_dir, out_dir, dtype, adapter))))
+    print(printable("\n".join(export_run(run_dir, out_dir, dtype, adapter, trust or ()))))
 
 
 @app.command()
 def generate(
     model: Annotated[str, typer.Argument(help="A run, checkpoint, model folder or hub name.")],
     prompt: Annotated[str, typer.Argument(help="The text to continue, or the question.")],
+    system: Annotated[str | None, typer.Option(help="A system prompt for the chat.")] = None,
     chat: Annotated[bool | None, typer.Option(help="By default, if there is a template.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
@@ -187,6 +201,7 @@ def generate(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own Python code run.")
     ] = False,
+    trust: Trust = None,
 ) -> None:
     """Continue a text, or answer it through the chat template."""
     from lightron_core.run import generation
@@ -194,6 +209,8 @@ def generate(
     text = generation.generate(
         model,
         prompt,
+        system=system,
+        trusted=trust or (),
         chat=chat,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -205,7 +222,7 @@ def generate(
 
 @app.command()
 def plugins(as_json: AsJson = False) -> None:
-    """List the installed plugins."""
+    """List the installed plugins, families, objectives and optimizers."""
     from lightron_core.cli.listing import show_plugins
 
     show_plugins(as_json)
@@ -214,11 +231,12 @@ def plugins(as_json: AsJson = False) -> None:
 @app.command()
 def new_plugin(
     name: Annotated[str, typer.Argument(help="As configs will name it, such as my-plugin.")],
+    kind: Annotated[Kind, typer.Option(help="What it will be.")] = Kind.plugin,
 ) -> None:
     """Write an installable plugin package, with tests."""
     from lightron_core.cli.scaffold import write_plugin
 
-    folder = write_plugin(name, Path())
+    folder = write_plugin(name, Path(), kind.value)
     print(f"Wrote {folder}/. Next:\n  pip install -e '{folder}[test]'")
     print(f"  pytest {folder}    # tries it with every bundled plugin, which takes a few minutes")
 

@@ -4,40 +4,56 @@ import inspect
 import json
 from typing import Any
 
-from lightron_core.engine.discovery import find_plugin, installed
-from lightron_core.engine.stack import hooks_of
+from lightron_core.engine.discovery import Registry
+from lightron_core.engine.optimizer import OPTIMIZERS
+from lightron_core.engine.plugin import Plugin
+from lightron_core.engine.stack import PLUGINS, hooks_of
 from lightron_core.errors import LightronError
+from lightron_core.model.family import FAMILIES
+from lightron_core.model.objective import OBJECTIVES
 from lightron_core.report.console import Console
+
+REGISTRIES: dict[str, Registry[Any]] = {
+    each.noun: each for each in (PLUGINS, FAMILIES, OBJECTIVES, OPTIMIZERS)
+}
+_TRAITS = {
+    "inexact": "is inexact",
+    "pairs": "learns from pairs",
+    "reads_betas": "reads training.betas and training.eps",
+}
 
 
 def describe_plugins() -> list[dict[str, Any]]:
-    """A broken plugin is listed with its error."""
-    plugins = []
-    for name, [entry, *_] in sorted(installed().items()):
-        package, version = (
-            (entry.dist.name, entry.dist.version) if entry.dist else (entry.module, "")
-        )
-        facts: dict[str, Any] = {"name": name, "package": package, "version": version}
-        try:
-            plugin = find_plugin(name).plugin
-        except LightronError as error:
-            plugins.append(facts | {"error": str(error)})
-            continue
-        options = plugin.options_model.model_json_schema().get("properties", {})
-        plugins.append(
-            facts
-            | {
-                "summary": (inspect.getdoc(plugin) or "").partition("\n")[0],
-                "hooks": hooks_of(plugin),
-                "options": {
-                    key: {"default": option.get("default"), "help": option.get("description", "")}
-                    for key, option in options.items()
-                },
-                **{key: list(getattr(plugin, key)) for key in ("does", "follows", "excludes")},
-                "inexact": plugin.inexact,
-            }
-        )
-    return plugins
+    return [
+        _describe(registry, name)
+        for registry in REGISTRIES.values()
+        for name in sorted(registry.installed())
+    ]
+
+
+def _describe(registry: Registry[Any], name: str) -> dict[str, Any]:
+    """A broken one is listed with its error. All kinds have the same keys."""
+    entry = registry.installed()[name][0]
+    package, version = (entry.dist.name, entry.dist.version) if entry.dist else (entry.module, "")
+    facts = {"name": name, "kind": registry.noun, "package": package, "version": version}
+    try:
+        component = registry.find(name).component
+    except LightronError as error:
+        return facts | {"error": str(error)}
+    options = component.options_model.model_json_schema().get("properties", {})
+    order = {key: list(getattr(component, key, ())) for key in ("does", "follows", "excludes")}
+    own_traits = [text for key, text in _TRAITS.items() if getattr(component, key, False)]
+    return facts | {
+        "summary": (inspect.getdoc(component) or "").partition("\n")[0],
+        "hooks": hooks_of(component) if issubclass(component, Plugin) else [],
+        "options": {
+            key: {"default": option.get("default"), "help": option.get("description", "")}
+            for key, option in options.items()
+        },
+        **order,
+        "traits": order["does"] + own_traits,
+        "inexact": getattr(component, "inexact", False),
+    }
 
 
 def show_plugins(as_json: bool) -> None:
@@ -46,19 +62,16 @@ def show_plugins(as_json: bool) -> None:
         print(json.dumps(plugins, indent=2))
         return
     for plugin in plugins:
-        console.say(
-            (plugin["name"], "bold cyan"), (f"  {plugin['package']} {plugin['version']}", "dim")
-        )
+        origin = f"  {plugin['kind']}, from {plugin['package']} {plugin['version']}"
+        console.say((plugin["name"], "bold cyan"), (origin, "dim"))
         if "error" in plugin:
-            console.say((f"  broken: {plugin['error']}\n", "red"))
+            console.say((f"  broken: {plugin['error']}", "red"))
             continue
-        options = [
-            f"{key}: {json.dumps(each['default'])}" for key, each in plugin["options"].items()
-        ]
+        options = plugin["options"].items()
         lines = {
             "hooks": plugin["hooks"],
-            "options": options,
-            "traits": [*plugin["does"], *["is inexact"] * plugin["inexact"]],
+            "options": [f"{key}: {json.dumps(each['default'])}" for key, each in options],
+            "traits": plugin["traits"],
             "follows": [f"whatever {trait}" for trait in plugin["follows"]],
             "excludes": [f"whatever {trait}" for trait in plugin["excludes"]],
         }
@@ -66,4 +79,3 @@ def show_plugins(as_json: bool) -> None:
         for label, items in lines.items():
             if items:
                 console.say((f"  {label:<10}", "dim"), ", ".join(items))
-        console.say()

@@ -1,13 +1,16 @@
 """`lightron prepare`: the counts, and a few rows as the model will see them."""
 
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
-from lightron_core.checkpoint.resuming import hub_of_run, resolve_run_model
+import numpy as np
+
+from lightron_core.batches import NO_TARGET, SIDE, Row
 from lightron_core.config import Config
 from lightron_core.data.corpus import Corpus
-from lightron_core.engine.batch import NO_TARGET, Row
+from lightron_core.model.objective import make_objective
 from lightron_core.report.console import Console
+from lightron_core.run.resuming import hub_of_run, resolve_run_model
 
 _TOKENS_SHOWN = 300
 
@@ -32,7 +35,23 @@ def prepare_and_show(config: Config, rows: int) -> None:
     for place in range(min(rows, count)):
         marks = "green" if console.is_live else "within «»"
         console.say((f"\nRow {place + 1}, with its targets {marks}:", "bold"))
-        console.say(*_marked(corpus.training_row(place), tokenizer, console.is_live))
+        row = corpus.training_row(place)
+        for label, part in _parts(row):
+            console.say((label, "bold"), *_marked(part, tokenizer, console.is_live))
+        for name in make_objective(config).fields:
+            values = [f"{value:g}" for value, _ in groupby(row[name][row["targets"] != NO_TARGET])]
+            console.say((f"{name}: ", "bold"), " ".join(values[:_TOKENS_SHOWN]))
+
+
+def _parts(row: Row) -> list[tuple[str, Row]]:
+    """The whole row or, of pairs, each side with its label."""
+    if SIDE not in row:
+        return [("", row)]
+    borders = [*np.flatnonzero(row["positions"] == 0), len(row[SIDE])]
+    return [
+        ("rejected: " if row[SIDE][a] else "chosen: ", {k: v[a:b] for k, v in row.items()})
+        for a, b in pairwise(borders)
+    ]
 
 
 def _marked(row: Row, tokenizer: Any, in_colour: bool) -> list[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """The typed config, and how a file and its overrides become one."""
 
-from lightron_core.config.loading import load_config, parse_config
+from lightron_core.config.loading import parse_config
 from lightron_core.config.schema import Config
 
-__all__ = ["Config", "load_config", "parse_config"]
+__all__ = ["Config", "parse_config"]

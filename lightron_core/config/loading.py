@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from lightron_core.config.options import KeyPath, dotted, validate
-from lightron_core.config.original import is_original, translate
 from lightron_core.config.schema import Config
 from lightron_core.config.yaml_reader import MAX_CHARACTERS, Document, read_yaml
 from lightron_core.errors import LightronError, nearest_path, suggest
 from lightron_core.textfile import open_text
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+def read_config_file(path: str | Path) -> Document:
     file = Path(path).expanduser()
     if (file / "resolved.yaml").exists():
         raise LightronError(f"{path} is a run's folder. Its config is {path}/resolved.yaml.")
@@ -27,9 +26,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
             f"{path}: expected keys such as `model:` and `dataset:`, found {found}. "
             "`lightron init` prints a config to start from."
         )
-    if is_original(document.value):
-        document = Document(translate(document.value, Path(path)))
-    return _finish(document, str(path), overrides)
+    return document
 
 
 def parse_config(values: dict[str, Any]) -> Config:
@@ -37,7 +34,7 @@ def parse_config(values: dict[str, Any]) -> Config:
     return validate(Config, values, lambda path: dotted(path) or "config")
 
 
-def _finish(document: Document, origin: str, overrides: Sequence[str]) -> Config:
+def to_config(document: Document, origin: str, overrides: Sequence[str]) -> Config:
     overridden = [_apply(document.value, override) for override in overrides]
     # A section whose lines are all commented out is an empty section.
     values = {k: v for k, v in document.value.items() if v is not None or k not in _SECTIONS}
@@ -76,6 +73,8 @@ def _apply(values: dict[str, Any], override: str) -> KeyPath:
             node[key] = value
         elif isinstance(node, dict) and node.get(key) in (None, True):
             node[key] = {}
+        elif isinstance(node, dict) and node[key] == keys[depth]:  # a name that gets options
+            node[key] = {node[key]: {}}
         node = node[key]
     return tuple(path)
 

@@ -19,11 +19,13 @@ from pydantic import (
 from lightron_core.config.options import Options
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-Column = Literal["text", "messages", "prompt", "completion", "input_ids", "labels"]
+Column = Literal[
+    "text", "messages", "prompt", "completion", "input_ids", "labels", "chosen", "rejected"
+]
 
 
 class PluginChoice(Options):
-    """One item of `plugins`: a name alone, or `name: {options}`."""
+    """A plugin, family, objective or optimizer: a name alone, or `name: {options}`."""
 
     name: str
     options: dict[str, Any]
@@ -55,6 +57,12 @@ class ModelOptions(Options):
     """Where the first weights come from: `pretrained` with a name, else `random`."""
     config: dict[str, Any] = {}
     """transformers' own keys, `model_type` included. They override the named model's."""
+    family: PluginChoice | None = None
+    """What builds it; by default its `model_type`. `transformers` takes that library's module."""
+    frozen: list[str] = []
+    """Parameters that are not trained, by patterns such as `embed_tokens` or `layers.[0-3]`."""
+    new_tokens: list[str] = []
+    """Special tokens to add to the tokenizer. The embedding grows to hold them."""
     tokenizer: str | None = None
     """A hub name, a folder or `bytes`. By default the model's, or `bytes` without a name."""
     router_bias_rate: NonNegativeFloat = 0.0
@@ -140,7 +148,7 @@ class DatasetOptions(SourceOptions):
         given = [key for key, field in fields.items() if getattr(self, key) != field.default]
         if self.mixture and given:
             raise ValueError(f"with `mixture`, `{given[0]}` belongs in each of its items")
-        if not all(source.name for source in self.sources):
+        if (given or self.mixture) and not all(source.name for source in self.sources):
             raise ValueError("`name` is required: a file, a hub data set or builtin:python")
         if self.packing == "concat" and self.overlong != "truncate":
             raise ValueError("`overlong` needs `packing: whole` or `none`; `concat` keeps it all")
@@ -149,6 +157,10 @@ class DatasetOptions(SourceOptions):
         if self.chat_template_kwargs and not self.chat_template:
             raise ValueError("`chat_template_kwargs` needs a `chat_template`")
         return self
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.name or self.mixture)
 
     @property
     def sources(self) -> list[MixtureSource]:
@@ -178,7 +190,7 @@ class EvalOptions(Options):
 
 
 class TrainingOptions(Options):
-    """The step and the optimizer (AdamW)."""
+    """The step, and what all optimizers share."""
 
     seq_length: PositiveInt = 2048
     """Inputs in a row."""
@@ -285,7 +297,11 @@ class Config(Options):
     mesh_order: list[str] | None = None
     """The mesh's axes from the innermost (neighbouring ranks) out; by default in stack order."""
     model: ModelOptions
-    dataset: DatasetOptions
+    dataset: DatasetOptions = DatasetOptions()
+    objective: PluginChoice = PluginChoice.model_validate("next-token")
+    """What is minimised: a name, or one name with its options."""
+    optimizer: PluginChoice = PluginChoice.model_validate("adamw")
+    """How the weights are updated: a name, or one name with its options."""
     eval: EvalOptions | None = None
     training: TrainingOptions = TrainingOptions()
     checkpoint: CheckpointOptions = CheckpointOptions()
@@ -301,5 +317,6 @@ class Config(Options):
         """A copy. A dict updates the keys of a section; anything else replaces the value."""
         values = self.model_dump()
         for key, change in changes.items():
-            values[key] = {**(values[key] or {}), **change} if isinstance(change, dict) else change
+            is_section = isinstance(change, dict) and key not in ("objective", "optimizer")
+            values[key] = {**(values[key] or {}), **change} if is_section else change
         return Config.model_validate(values)

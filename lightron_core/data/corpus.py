@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lightron_core.batches import Row
+from lightron_core.cache import DamagedCache
 from lightron_core.config import Config
 from lightron_core.config.schema import SourceOptions
-from lightron_core.data.cache import DamagedCache
 from lightron_core.data.order import Mixture, shuffled
 from lightron_core.data.packing import PackedRows, Packing
 from lightron_core.data.readers import FORMATS, PLAIN_TEXT, format_of
 from lightron_core.data.tokens import Progress, TokenStore
-from lightron_core.engine.batch import Row
 from lightron_core.errors import LightronError, counted
-from lightron_core.model.source import ModelSource
+from lightron_core.loading.source import ModelSource
+from lightron_core.model.objective import make_objective
 
 _CUT_PROMPTS = (
     "`dataset.packing: concat` cuts examples at the end of each row, and so parts some answers "
@@ -69,7 +70,12 @@ class Corpus:
     def __init__(
         self, config: Config, model: ModelSource, progress: Progress = lambda *_: None
     ) -> None:
+        if not config.dataset.is_given:
+            raise LightronError(
+                "dataset: `name` is required: a file, a hub data set or builtin:python."
+            )
         self._config, self._model, self._progress = config, model, progress
+        self._objective = make_objective(config)
         weights = [source.weight for source in config.dataset.sources]
         self._mixture = Mixture(weights)
         self._rebuilding = threading.Lock()
@@ -93,7 +99,7 @@ class Corpus:
         warnings = [
             w for rows in self.training + self.evaluation for w in rows.store.facts["warnings"]
         ]
-        if has_prompts and dataset.packing == "concat":
+        if has_prompts and dataset.packing == "concat" and not self._objective.pairs:
             warnings.append(_CUT_PROMPTS)
         is_chat = any(store.facts["is_chat"] for store in stores)
         if dataset.chat_template_kwargs and not is_chat:
@@ -141,8 +147,13 @@ class Corpus:
         self._summary: list[str] = []
         dataset, evaluation = self._config.dataset, self._config.eval
         length, holdout = self._config.training.seq_length, evaluation and evaluation.holdout
-        reorders = dataset.shuffle and dataset.packing == "whole"
-        packing = Packing(dataset.packing, length, dataset.overlong, reorders, holdout or 0.0)
+        method = dataset.packing
+        if self._objective.pairs:  # never cut, and with room for both answers
+            method, length = "none" if method == "none" else "whole", 2 * length
+        if dataset.cross_document and (self._objective.pairs or self._objective.fields):
+            raise LightronError("dataset.cross_document: this objective needs its examples apart.")
+        reorders = dataset.shuffle and method == "whole"
+        packing = Packing(method, length, dataset.overlong, reorders, holdout or 0.0)
         self.training = [
             self._pack(self._tokenise(source, place), packing, source, place)
             for place, source in training_sources(self._config).items()
@@ -161,14 +172,15 @@ class Corpus:
             ]
 
     def _tokenise(self, source: SourceOptions, place: str) -> TokenStore:
-        dataset, model = self._config.dataset, self._model
-        store = TokenStore(source, dataset, model.tokenizer, model.hub, place, self._progress)
+        store = TokenStore(
+            source, self._config, self._model, self._objective, place, self._progress
+        )
         (highest, where), vocab = store.facts["highest_id"], self._model.vocab_size
         if highest >= vocab:
             raise LightronError(
                 f"{where}: token id {highest} is outside the model's vocabulary, which ends at "
-                f"{vocab - 1}. Use the model's own tokenizer, or a vocab_size of "
-                f"{highest + 1} or more."
+                f"{vocab - 1}. Use the model's own tokenizer, or let the embedding grow with "
+                f"`model.config: {{vocab_size: {highest + 1}}}`."
             )
         return store
 

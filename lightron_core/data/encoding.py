@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from lightron_core.batches import NO_TARGET, SIDE
 from lightron_core.config.schema import DatasetOptions
 from lightron_core.data.chat.renderer import ChatRenderer
 from lightron_core.data.chat.template import Span
 from lightron_core.data.chat.turns import Rendered
-from lightron_core.data.records import Conversation, Example, Text, Tokens
-from lightron_core.data.tokenizer import Tokenizer
+from lightron_core.data.examples import Conversation, Example, Numbers, Pair, Text, Tokens
 from lightron_core.data.values import error_at
-from lightron_core.engine.batch import NO_TARGET
 from lightron_core.errors import LightronError, counted
+from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.textfile import open_text
 
 _MAX_TEMPLATE = 1 << 20
@@ -64,8 +64,12 @@ class Notices:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer | None, chat: ChatSettings) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, chat: ChatSettings, side_length: int, overlong: str
+    ) -> None:
+        """One answer of a pair, with its prompt, may have `side_length` tokens."""
         self._given, self._settings = tokenizer, chat
+        self._side_length, self._overlong = side_length, overlong
         self.notices = Notices()
         self.used_tokenizer = self.used_template = False
         self.revised = False
@@ -85,8 +89,50 @@ class Encoder:
     def _chat(self) -> ChatRenderer | None:
         return self._settings.renderer(self._tokenizer)
 
-    def encode(self, examples: list[tuple[str, Example]]) -> list[Tokens]:
-        """Encode examples, each given with its place, in one batch for each kind."""
+    def encode(self, examples: list[tuple[str, Example, Numbers]]) -> list[Tokens]:
+        """Each example comes with its place and its numbers. One that is dropped has no ids."""
+        sides = [
+            (place, side)
+            for place, example, _ in examples
+            for side in (
+                (example.chosen, example.rejected) if isinstance(example, Pair) else [example]
+            )
+        ]
+        encoded, done = iter(self._encode_all(sides)), []
+        for place, example, numbers in examples:
+            tokens = next(encoded)
+            if isinstance(example, Pair):
+                tokens = self._end_to_end(place, [tokens, next(encoded)])
+            for name, values in numbers.items():
+                if values.ndim and len(values) != len(tokens.ids):
+                    count = len(tokens.ids)
+                    raise error_at(place, f"`{name}` has {len(values)} numbers for {count} tokens")
+                tokens.fields[name] = np.broadcast_to(values, tokens.ids.shape)
+            done.append(tokens)
+        return done
+
+    def _end_to_end(self, place: str, sides: list[Tokens]) -> Tokens:
+        """A pair is one example, so that no packing parts it."""
+        limit, longest = self._side_length, max(len(side.ids) for side in sides)
+        if longest > limit and self._overlong in ("error", "split"):
+            raise error_at(
+                place,
+                f"prompt and answer have {longest} tokens, and training.seq_length is {limit}. "
+                "Raise it, or set dataset.overlong to truncate or drop",
+            )
+        if longest > limit:
+            self.notices.add(f"a pair is too long ({self._overlong})", place)
+            limit = 0 if self._overlong == "drop" else limit
+        ids = [side.ids[:limit] for side in sides]
+        labels = [
+            (side.ids if side.labels is None else side.labels)[:limit].copy() for side in sides
+        ]
+        labels[1][:1] = NO_TARGET  # it does not follow from the other answer
+        side_of = np.repeat(np.array([0, 1], dtype=np.float32), list(map(len, ids)))
+        return Tokens(_joined(*ids), _joined(*labels), fields={SIDE: side_of})
+
+    def _encode_all(self, examples: list[tuple[str, Example]]) -> list[Tokens]:
+        """In one batch for each kind."""
         done = {n: e for n, (_, e) in enumerate(examples) if isinstance(e, Tokens)}
         if texts := {n: e for n, (_, e) in enumerate(examples) if isinstance(e, Text)}:
             done |= zip(texts, self._encode_texts(list(texts.values())), strict=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from lightron_core.engine.batch import Row
+from lightron_core.batches import Row
 
 Rows = list[list[Row]]
 
@@ -20,3 +20,6 @@ class Feed:
             if later not in self._ahead:
                 self._ahead[later] = self._pool.submit(self._read, later)
         yield from ready.result() if ready else self._read(step)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from lightron_core.data.cache import CachedArray, cached
+from lightron_core.batches import NO_TARGET, SIDE, Row
+from lightron_core.cache import CachedArray, cached
 from lightron_core.data.tokens import TokenStore
-from lightron_core.engine.batch import NO_TARGET, Row
 
 Piece = tuple[int, int, bool]
 _WINDOW = 8192  # examples that `whole` fits together at a time
@@ -57,15 +57,27 @@ class PackedRows:
         if self._cross_document:
             positions = np.arange(len(index))
             targets[ends[:-1] - 1] = labels[starts[1:]]
-        return {"input_ids": ids[index], "targets": targets, "positions": positions}
+        row = {"input_ids": ids[index], "targets": targets, "positions": positions}
+        for name, values in self.store.fields.items():
+            row[name] = values.unchecked.take(index + (name != SIDE), mode="clip")
+        return with_positions_by_side(row)
 
     def _checked_tokens(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
         """The store's ids and labels, checked in these stretches and the token after each."""
         gaps = np.flatnonzero(starts[1:] != stops[:-1])
         for start, stop in zip(starts[[0, *gaps + 1]], stops[[*gaps, -1]], strict=True):
-            for array in {self.store.ids, self.store.labels}:
+            for array in {self.store.ids, self.store.labels, *self.store.fields.values()}:
                 array.read(start, stop + 1)
         return self.store.ids.unchecked, self.store.labels.unchecked
+
+
+def with_positions_by_side(row: Row) -> Row:
+    """The two answers of a pair are documents of their own."""
+    if SIDE in row:
+        index = np.arange(len(row[SIDE]))
+        opens = (row["positions"] == 0) | (np.diff(row[SIDE], prepend=0) > 0)
+        row["positions"] = index - np.maximum.accumulate(np.where(opens, index, 0))
+    return row
 
 
 def _write(folder: Path, store: TokenStore, packing: Packing) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from lightron_core.cache import content_digest, file_stamps
 from lightron_core.config.schema import SourceOptions
-from lightron_core.data.cache import content_digest, file_stamps
 from lightron_core.data.columnar import read_batches
 from lightron_core.data.folders import by_split, data_files
 from lightron_core.data.readers import (
@@ -21,7 +21,7 @@ from lightron_core.data.readers import (
 )
 from lightron_core.data.records import Columns, Record
 from lightron_core.errors import LightronError, first_line, nearest_path, suggest
-from lightron_core.model.hub import Hub, is_hub_name
+from lightron_core.loading.hub import Hub, is_hub_name
 
 _NOT_LIBRARY = {
     "site-packages",
@@ -68,10 +68,12 @@ def pin_commits(options: SourceOptions, place: str, hub: Hub) -> None:
             raise LightronError(f"{place}: {error} {nearest_path(Path(name))}".strip()) from None
 
 
-def open_source(options: SourceOptions, packing: str, place: str, hub: Hub) -> Source:
+def open_source(
+    options: SourceOptions, columns: Columns, packing: str, place: str, hub: Hub
+) -> Source:
     pin_commits(options, place, hub)
     try:
-        sources = [_open(name, options, packing, hub) for name in _names(options)]
+        sources = [_open(name, options, columns, packing, hub) for name in _names(options)]
     except _BadName as error:
         raise LightronError(f"{place}: {error}") from None
     sizes = [source.size for source in sources]
@@ -94,8 +96,8 @@ def _refuse(options: SourceOptions, what: str, *keys: str) -> None:
             raise _BadName(f"`{key}` has no meaning for {what}.")
 
 
-def _open(name: str, options: SourceOptions, packing: str, hub: Hub) -> Source:
-    path, columns = Path(name).expanduser(), Columns(options.columns)
+def _open(name: str, options: SourceOptions, columns: Columns, packing: str, hub: Hub) -> Source:
+    path = Path(name).expanduser()
     if name.startswith("builtin:"):
         return _builtin(name, options)
     if _is_on_hub(name):

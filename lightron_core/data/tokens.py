@@ -2,7 +2,8 @@
 
 ids.bin has all tokens end to end (int32), and ends.bin the place where each example ends (int64).
 labels.bin lies beside ids.bin only if some example has labels of its own. joins.bin has a byte for
-each example: whether it is a part of a long text that goes on from the one before.
+each example: whether it is a part of a long text that goes on from the one before. Each
+field-N.bin has a number for each token (float32).
 """
 
 import hashlib
@@ -15,15 +16,17 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from lightron_core.config.schema import DatasetOptions, SourceOptions
-from lightron_core.data.cache import CachedArray, cached
+from lightron_core.batches import NO_TARGET
+from lightron_core.cache import CachedArray, cached
+from lightron_core.config import Config
+from lightron_core.config.schema import SourceOptions
 from lightron_core.data.encoding import ChatSettings, Encoder
-from lightron_core.data.records import Columns, Example, Record, Tokens
+from lightron_core.data.examples import Example, Numbers, Tokens
+from lightron_core.data.records import Columns, Record
 from lightron_core.data.sources import Source, open_source
-from lightron_core.data.tokenizer import Tokenizer
-from lightron_core.engine.batch import NO_TARGET
 from lightron_core.errors import LightronError
-from lightron_core.model.hub import Hub
+from lightron_core.loading.source import ModelSource
+from lightron_core.model.objective import Objective
 
 Progress = Callable[[int, int | None, int], None]
 """Is told how far a source has been read, of how much if that is known, and the tokens so far."""
@@ -43,25 +46,38 @@ class TokenStore:
     def __init__(
         self,
         source: SourceOptions,
-        dataset: DatasetOptions,
-        tokenizer: Tokenizer | None,
-        hub: Hub,
+        config: Config,
+        model: ModelSource,
+        objective: Objective,
         place: str,
         progress: Progress,
     ) -> None:
-        chat = ChatSettings.of(dataset)
+        dataset, tokenizer, columns = (
+            config.dataset,
+            model.tokenizer,
+            Columns(source.columns, objective),
+        )
+        chat, limits = ChatSettings.of(dataset), (config.training.seq_length, dataset.overlong)
         settings = source.model_dump(include={"max_samples", "columns", "encoding"})
-        how = [settings, chat.template, chat.arguments, tokenizer and tokenizer.fingerprint()]
+        how: list[object] = [
+            settings,
+            chat.template,
+            chat.arguments,
+            tokenizer and tokenizer.fingerprint(),
+        ]
+        how += [repr(objective.fields), objective.pairs and limits]
 
         def build(folder: Path) -> dict[str, Any]:
             try:
-                return _write(folder, opened, source, Encoder(tokenizer, chat), progress)
+                return _write(
+                    folder, opened, source, columns, Encoder(tokenizer, chat, *limits), progress
+                )
             finally:  # also after an error, which may have come from half a line
                 if opened.has_changed():
                     raise _SourceChanged
 
         for _ in range(_READINGS):
-            opened = open_source(source, dataset.packing, place, hub)
+            opened = open_source(source, columns, dataset.packing, place, model.hub)
             with suppress(_SourceChanged):
                 folder, self.facts = cached("tokens", [opened.key, *how], build)
                 break
@@ -76,6 +92,10 @@ class TokenStore:
         self.joins = CachedArray(folder / "joins.bin", np.bool_)
         self.has_labels = (folder / "labels.bin").exists()
         self.labels = CachedArray(folder / "labels.bin", np.int32) if self.has_labels else self.ids
+        self.fields = {
+            name: CachedArray(folder / f"field-{number}.bin", np.float32)
+            for number, name in enumerate(self.facts["fields"])
+        }
 
 
 def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
@@ -91,19 +111,24 @@ def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
 
 
 def _write(
-    folder: Path, opened: Source, options: SourceOptions, encoder: Encoder, progress: Progress
+    folder: Path,
+    opened: Source,
+    options: SourceOptions,
+    columns: Columns,
+    encoder: Encoder,
+    progress: Progress,
 ) -> dict[str, Any]:
-    columns, read, empty = Columns(options.columns), 0, 0
+    read, empty = 0, 0
     with ExitStack() as files:
         writer = _Writer(folder, files)
         for batch in _batches(islice(opened.records(), options.max_samples)):
-            examples: list[tuple[str, Example]] = []
+            examples: list[tuple[str, Example, Numbers]] = []
             for record in batch:
                 if example := columns.example(record):
-                    examples.append((record.place, example))
+                    examples.append((record.place, *example))
                     if warning := columns.misuse(record):
                         encoder.notices.add(warning, record.place)
-            encoded = zip((place for place, _ in examples), encoder.encode(examples), strict=True)
+            encoded = zip((place for place, *_ in examples), encoder.encode(examples), strict=True)
             kept = {n: pair for n, pair in enumerate(encoded) if len(pair[1].ids)}
             if kept:
                 writer.add(*zip(*kept.values(), strict=True))
@@ -126,11 +151,14 @@ class _Writer:
         self._ids, self._ends = self._open("ids.bin"), self._open("ends.bin")
         self._joins = self._open("joins.bin")
         self._labels: BinaryIO | None = None
+        self._fields: dict[str, BinaryIO] = {}
+        self._fields_hash = hashlib.sha256()
         self._hashes = [hashlib.sha256() for _ in range(3)]
         self.facts: dict[str, Any] = {
             "examples": 0,
             "tokens": 0,
             "targets": 0,
+            "fields": [],
             "highest_id": [-1, ""],  # each with its place, for the error that it may cause later
             "longest": [0, ""],
         }
@@ -140,7 +168,8 @@ class _Writer:
 
     def content(self) -> str:
         """A hash of what was written, however it was cut into batches."""
-        return "".join(each.hexdigest()[:8] for each in self._hashes)
+        hashes = [*self._hashes, *([self._fields_hash] if self._fields else [])]
+        return "".join(each.hexdigest()[:8] for each in hashes)
 
     def add(self, places: tuple[str, ...], examples: tuple[Tokens, ...]) -> None:
         facts = self.facts
@@ -160,6 +189,15 @@ class _Writer:
             digest.update(array.data)
             if file:
                 file.write(array.data)
+
+        for name in examples[0].fields:
+            if name not in self._fields:
+                self._fields[name] = self._open(f"field-{len(self._fields)}.bin")
+                facts["fields"].append(name)
+        for example in examples if self._fields else ():
+            for name, file in self._fields.items():
+                file.write(content := example.fields[name].tobytes())
+                self._fields_hash.update(content)
 
         joins = np.array([example.joins for example in examples])
         self._joins.write(joins.data)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightron_core.engine.batch import NO_TARGET
+from lightron_core.batches import NO_TARGET
 from lightron_core.errors import LightronError
 from lightron_core.textfile import MAX_NESTING, is_too_deep
 
@@ -76,3 +76,17 @@ def integers_of(value: Any, column: str) -> np.ndarray | None:
     if wrong.any():
         raise LightronError(f"`{column}` holds {array[wrong][0]}, which is in no vocabulary")
     return array.astype(np.int32)
+
+
+def numbers_of(value: Any, column: str) -> np.ndarray | None:
+    """One number, or a list of them."""
+    if (value := parsed(value, column, "a number or a list")) is None:
+        return None
+    try:
+        array = np.asarray(value, dtype=np.float32)
+    except (TypeError, ValueError):
+        array = np.array(np.nan)
+    # A list's first token is never a target, so it may be null.
+    if array.ndim > 1 or not np.isfinite(array[1:] if array.ndim else array).all():
+        raise LightronError(f"`{column}` must be a number or a list of them, found {value!r:.60}")
+    return np.nan_to_num(array)

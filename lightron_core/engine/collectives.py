@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightron_core.engine.group import Group
+from lightron_core.engine.layout import even_share
 
 Move = Callable[[Tensor], Tensor]
 
@@ -91,3 +92,16 @@ def all_to_all(tensor: Tensor, group: Group, send: Sequence[int], take: Sequence
         lambda x: _all_to_all(x, group, send, take),
         lambda g: _all_to_all(g, group, take, send),
     )
+
+
+def redistribute(tensor: Tensor, group: Group, split: int, join: int, joined_size: int) -> Tensor:
+    """From a rank's part along `join` to its part along `split`. Parts are as in `even_share`."""
+    parts = tensor.tensor_split(group.size, split)
+    own = list(parts[group.index].shape)
+    shapes = [
+        [*own[:join], len(even_share(joined_size, group.size, rank)), *own[join + 1 :]]
+        for rank in range(group.size)
+    ]
+    send, take = [part.numel() for part in parts], [math.prod(shape) for shape in shapes]
+    taken = all_to_all(torch.cat([part.flatten() for part in parts]), group, send, take).split(take)
+    return torch.cat([part.view(shape) for part, shape in zip(taken, shapes, strict=True)], join)

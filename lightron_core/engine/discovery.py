@@ -1,4 +1,4 @@
-"""Finds a plugin's class by entry point or as `module:Class`, importing nothing else."""
+"""Finds a component's class by entry point or as `module:Class`, importing nothing else."""
 
 import importlib
 import importlib.util
@@ -6,25 +6,22 @@ import sys
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from lightron_core.engine.plugin import Plugin
+from lightron_core.config.options import dotted, validate
+from lightron_core.config.schema import PluginChoice
+from lightron_core.engine.component import Component
 from lightron_core.errors import LightronError, first_line, suggest
 from lightron_core.version import API_VERSION
 
+Kind = TypeVar("Kind", bound=Component)
+
 
 @dataclass(frozen=True)
-class Found:
-    plugin: type[Plugin]
+class Found(Generic[Kind]):
+    component: type[Kind]
     name: str
     package: str
-
-
-def installed() -> dict[str, list[EntryPoint]]:
-    claims: dict[str, list[EntryPoint]] = {}
-    for entry in entry_points(group="lightron.plugins"):
-        claims.setdefault(entry.name, []).append(entry)
-    return claims
 
 
 def package_of(entry: EntryPoint) -> str:
@@ -57,33 +54,74 @@ def import_object(reference: str) -> Any:
     return getattr(module, name)
 
 
-def find_plugin(name: str) -> Found:
-    if ":" in name:
-        package, _, short_name = name.rpartition(":")
-        return _checked(import_object(name), short_name, package)
-    claims = installed()
-    if name not in claims:
-        raise LightronError(f"no such plugin is installed. {suggest(name, claims)}")
-    if len({entry.value for entry in claims[name]}) > 1:
-        rivals = " and ".join(f"{package_of(entry)} ({entry.value})" for entry in claims[name])
-        raise LightronError(
-            f"the packages {rivals} both claim this name. Uninstall one, or write `module:Class`."
-        )
-    entry = claims[name][0]
-    try:
-        plugin = entry.load()
-    except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise LightronError(f"the package {package_of(entry)} fails on import: {cause}") from error
-    return _checked(plugin, name, package_of(entry))
+@dataclass(frozen=True)
+class Registry(Generic[Kind]):
+    """The components of one kind, which packages offer in one group of entry points."""
 
+    group: str
+    base: type[Kind]
 
-def _checked(plugin: Any, name: str, package: str) -> Found:
-    if not (isinstance(plugin, type) and issubclass(plugin, Plugin)):
-        raise LightronError(f"{package} offers {plugin!r}, not a subclass of lightron_core.Plugin.")
-    if plugin.api_version != API_VERSION:
-        raise LightronError(
-            f"{package} is written for plugin API {plugin.api_version}, but this Lightron has API "
-            f"{API_VERSION}. Install releases of the two that match."
+    @property
+    def noun(self) -> str:
+        return self.base.__name__.lower()
+
+    def installed(self) -> dict[str, list[EntryPoint]]:
+        claims: dict[str, list[EntryPoint]] = {}
+        for entry in entry_points(group=self.group):
+            claims.setdefault(entry.name, []).append(entry)
+        return claims
+
+    def bundled(self) -> dict[str, type[Kind]]:
+        return {
+            name: self.find(name).component
+            for name, [entry, *_] in sorted(self.installed().items())
+            if entry.dist and entry.dist.name == "lightron"
+        }
+
+    def make(self, choice: PluginChoice, place: str) -> Kind:
+        """An instance with its options checked. `place` is where the config names it."""
+        try:
+            found = self.find(choice.name)
+        except LightronError as error:
+            raise LightronError(f"{place}: {error}") from None
+        options = validate(
+            found.component.options_model,
+            choice.options,
+            lambda path: f"{place}: {dotted(path)}" if path else place,
         )
-    return Found(plugin, name, package)
+        return found.component(found.name, place, options)
+
+    def find(self, name: str) -> Found[Kind]:
+        if ":" in name:
+            package, _, short_name = name.rpartition(":")
+            return self._checked(import_object(name), short_name, package)
+        claims = self.installed()
+        if name not in claims:
+            raise LightronError(f"no such {self.noun} is installed. {suggest(name, claims)}")
+        if len({entry.value for entry in claims[name]}) > 1:
+            rivals = " and ".join(f"{package_of(entry)} ({entry.value})" for entry in claims[name])
+            raise LightronError(
+                f"the packages {rivals} both claim this name. Uninstall one, or write "
+                "`module:Class`."
+            )
+        entry = claims[name][0]
+        try:
+            component = entry.load()
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            message = f"the package {package_of(entry)} fails on import: {cause}"
+            raise LightronError(message) from error
+        return self._checked(component, name, package_of(entry))
+
+    def _checked(self, component: Any, name: str, package: str) -> Found[Kind]:
+        if not (isinstance(component, type) and issubclass(component, self.base)):
+            raise LightronError(
+                f"{package} offers {component!r}, not a subclass of "
+                f"lightron_core.{self.base.__name__}."
+            )
+        if component.api_version != API_VERSION:
+            raise LightronError(
+                f"{package} is written for plugin API {component.api_version}, but this Lightron "
+                f"has API {API_VERSION}. Install releases of the two that match."
+            )
+        return Found(component, name, package)

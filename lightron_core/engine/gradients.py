@@ -96,3 +96,14 @@ def squared_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
     rows = [torch.linalg.vector_norm(g, dim=-1).flatten() for g in gradients if g.numel()]
     norms = [row.to(device, non_blocking=True) for row in rows]
     return torch.cat([torch.zeros(1, device=device), *norms]).double().square().sum()
+
+
+def gradient_dtype(weight: Tensor) -> torch.dtype:
+    """Newer releases of FSDP2 ask for fp32 gradients of the bf16 weights that they gather."""
+    return weight.grad_dtype or weight.dtype
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = weight.new_zeros(weight.shape, dtype=gradient_dtype(weight))
+    return weight.grad

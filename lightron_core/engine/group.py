@@ -106,6 +106,18 @@ class Group:
         flat = _writable(tensor)
         return self._start(Request("all_reduce", self, purpose, flat, flat))
 
+    def all_reduce_max(self, tensor: Tensor, purpose: str) -> Handle:
+        """Each element's maximum. It travels as an all-gather, so every transport carries it."""
+        flat = _writable(tensor)
+        everyones = flat.new_empty(self.size, len(flat))
+        handle = self.all_gather(everyones, flat, purpose)
+
+        def finish() -> None:
+            handle.wait()
+            torch.amax(everyones, dim=0, out=flat)
+
+        return Handle(finish)
+
     def broadcast(self, tensor: Tensor, source: int, purpose: str) -> Handle:
         flat = _writable(tensor)
         return self._start(Request("broadcast", self, purpose, flat, flat, source=source))

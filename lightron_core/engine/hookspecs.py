@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from lightron_core.engine.batch import Batch
+    from lightron_core.batches import Batch
     from lightron_core.engine.context import Context
     from lightron_core.engine.group import Handle, Request
     from lightron_core.engine.layout import Layout
+    from lightron_core.engine.protocols import Trainable
     from lightron_core.engine.step import Step
-    from lightron_core.model.base import Model
 
 hookspec = pluggy.HookspecMarker("lightron")
 hookimpl = pluggy.HookimplMarker("lightron")
@@ -31,7 +31,7 @@ def build_mesh(layout: Layout) -> None:
 
 
 @hookspec
-def wrap_model(ctx: Context, model: Model) -> None:
+def wrap_model(ctx: Context, model: Trainable) -> None:
     """Cut parameters through `ctx.ledger`, and swap modules at the model's seams.
 
     Called once, in stack order, while the model is on the meta device. This is also the place to

@@ -52,7 +52,7 @@ def even_share(total: int, parts: int, index: int) -> range:
 
 
 @dataclass(frozen=True)
-class _Wish:
+class _AxisRequest:
     plugin: Plugin
     splits: Splits
     size: int | None
@@ -65,7 +65,7 @@ class Layout:
     """Collects the plugins' axes in `build_mesh`, then fits them to the number of ranks."""
 
     def __init__(self) -> None:
-        self._wishes: list[_Wish] = []
+        self._requests: list[_AxisRequest] = []
         self._folds: list[tuple[Plugin, int | None]] = []
         self.axes: dict[str, Axis] = {}
         self.folded: dict[str, tuple[Axis, ...]] = {}
@@ -86,32 +86,37 @@ class Layout:
         `length_multiple(size)` is the number of equal pieces that it cuts a row into.
         `copies_activations` says that its ranks all hold the same tensors between layers.
         """
-        self._wishes.append(
-            _Wish(plugin, splits, size, length_multiple, outermost, copies_activations)
+        self._requests.append(
+            _AxisRequest(plugin, splits, size, length_multiple, outermost, copies_activations)
         )
 
     def fold_axis(self, plugin: Plugin, size: int | None) -> None:
         """Add an axis made of factors of those that split tokens; all of them without a `size`."""
         self._folds.append((plugin, size))
 
+    def plugins_splitting(self, what: Splits) -> list[Plugin]:
+        return [request.plugin for request in self._requests if request.splits == what]
+
     def fewest_ranks(self, open_size: int = 1) -> int:
         """The smallest rank count that fits, if an axis without a size has `open_size` or more."""
-        ranks = math.prod(wish.size or 1 for wish in self._wishes)
-        tokens = math.prod(wish.size or 1 for wish in self._wishes if wish.splits in TOKENS)
-        for wish in self._wishes:
-            if wish.size is None:
+        ranks = math.prod(request.size or 1 for request in self._requests)
+        tokens = math.prod(
+            request.size or 1 for request in self._requests if request.splits in TOKENS
+        )
+        for request in self._requests:
+            if request.size is None:
                 folds = math.lcm(*(size or 1 for _, size in self._folds))
-                needed = folds // math.gcd(folds, tokens) if wish.splits in TOKENS else 1
+                needed = folds // math.gcd(folds, tokens) if request.splits in TOKENS else 1
                 return ranks * needed * math.ceil(open_size / needed)
         return ranks
 
     def fit(self, ranks: int, order: Sequence[str] | None) -> None:
         open_size = self._open_size(ranks)
         stride = 1
-        for wish in self._ordered(order):
-            name, size = wish.plugin.name, wish.size or open_size
-            self.axes[name] = Axis(name, size, stride, wish.splits, wish.copies_activations)
-            self.length_multiple *= wish.length_multiple(size) if wish.length_multiple else 1
+        for request in self._ordered(order):
+            name, size = request.plugin.name, request.size or open_size
+            self.axes[name] = Axis(name, size, stride, request.splits, request.copies_activations)
+            self.length_multiple *= request.length_multiple(size) if request.length_multiple else 1
             stride *= size
         for plugin, fold in self._folds:
             self.folded[plugin.name] = self._fold(plugin, fold)
@@ -124,13 +129,13 @@ class Layout:
         return ", ".join([grid or "one process", *folds])
 
     def _open_size(self, ranks: int) -> int:
-        unsized = [wish.plugin for wish in self._wishes if wish.size is None]
+        unsized = [request.plugin for request in self._requests if request.size is None]
         if len(unsized) > 1:
             raise unsized[0].error(
                 f"has no size, and nor has {unsized[1].name}. Only one plugin may leave it out."
             )
-        taken = math.prod(wish.size or 1 for wish in self._wishes)
-        sizes = " x ".join(f"{w.plugin.name} {w.size}" for w in self._wishes if w.size)
+        taken = math.prod(request.size or 1 for request in self._requests)
+        sizes = " x ".join(f"{w.plugin.name} {w.size}" for w in self._requests if w.size)
         if unsized and ranks % taken:
             nearest = max(1, round(ranks / taken)) * taken
             raise LightronError(
@@ -146,10 +151,10 @@ class Layout:
             )
         return ranks // taken
 
-    def _ordered(self, order: Sequence[str] | None) -> list[_Wish]:
+    def _ordered(self, order: Sequence[str] | None) -> list[_AxisRequest]:
         if order is None:
-            return sorted(self._wishes, key=lambda wish: wish.outermost)
-        by_name = {wish.plugin.name: wish for wish in self._wishes}
+            return sorted(self._requests, key=lambda request: request.outermost)
+        by_name = {request.plugin.name: request for request in self._requests}
         if sorted(order) != sorted(by_name):
             raise LightronError(
                 f"mesh_order: found [{', '.join(order)}], but it must name each of the axes "

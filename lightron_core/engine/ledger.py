@@ -9,16 +9,19 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from lightron_core.boxes import Box
 from lightron_core.engine.layout import TOKENS, Axis
-from lightron_core.model.parameters import Box, Declaration, declaration_of
+from lightron_core.parameters import Declaration, declaration_of
 
 if TYPE_CHECKING:
     from lightron_core.engine.mesh import Mesh
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 class Role(enum.Enum):
@@ -27,6 +30,7 @@ class Role(enum.Enum):
     CUT = "different boxes"
     PARTIAL = "the same box, with gradients still to be summed"
     COPIED = "the same box and the same gradient"
+    DIVERGED = "the same box, with values and gradients of their own"
 
 
 @dataclass(eq=False)
@@ -42,6 +46,10 @@ class Entry:
     view: Callable[[Tensor], Tensor] | None = None
     tensor: Tensor = field(init=False)
     """The box's values, which the optimizer updates. It exists once set-up is over."""
+    enclosing: tuple[nn.Module, ...] = ()
+    """The modules round it, from the inside out; also if another stage holds them."""
+    first_values: Callable[[Box], Tensor] | None = None
+    """Set it to read a new run's values from somewhere of your own."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,6 +68,10 @@ class Entry:
     @property
     def trainable(self) -> bool:
         return self.parameter.requires_grad
+
+    def inside(self, kind: type[ModuleT]) -> ModuleT | None:
+        """The nearest module of this class that holds it."""
+        return next((module for module in self.enclosing if isinstance(module, kind)), None)
 
     def axes(self, *roles: Role) -> list[Axis]:
         return [axis for axis, role in self.roles.items() if role in roles and axis.size > 1]
@@ -83,16 +95,19 @@ class Entry:
         self.box = self.box.narrow(dim, keep)
         self.mark(Role.CUT, over)
         smaller = self.parameter.new_empty(self.box.sizes)
-        self.assign(nn.Parameter(smaller, self.trainable))
+        is_buffer = not isinstance(self.parameter, nn.Parameter)
+        self.assign(smaller if is_buffer else nn.Parameter(smaller, self.trainable))
 
     def shard(
         self, dim: int, keep: range, over: Iterable[Axis], view: Callable[[Tensor], Tensor]
     ) -> None:
         """Like `cut`, but the parameter stays as it is and `tensor` becomes `view(parameter)`.
 
-        The plugin must gather the parameter before its use and give `tensor` its gradient.
+        The plugin must gather the parameter before its use and give `tensor` its gradient. As with
+        torch.chunk, `keep` may reach past the end, and the last shards are then short or empty.
         """
-        self.box = self.box.narrow(dim, keep)
+        size = self.box.sizes[dim]
+        self.box = self.box.narrow(dim, range(min(keep.start, size), min(keep.stop, size)))
         self.mark(Role.CUT, over)
         self.view = view
 
@@ -112,6 +127,12 @@ class Entry:
 def _contains(host: Axis, part: Axis) -> bool:
     inside = part.stride % host.stride == 0
     return inside and (host.stride * host.size) % (part.stride * part.size) == 0
+
+
+def _enclosing(path: str, modules: dict[str, nn.Module]) -> tuple[nn.Module, ...]:
+    words = path.split(".")
+    paths = (".".join(words[:depth]) for depth in range(len(words), -1, -1))
+    return tuple(modules[each] for each in paths if each in modules)
 
 
 class Ledger:
@@ -158,8 +179,10 @@ class Ledger:
             axis: Role.PARTIAL if axis.splits in TOKENS else Role.COPIED
             for axis in self._mesh.axes.values()
         }
-        seen: dict[Tensor, Entry] = {}
-        for path, module in self._model.named_modules():
+        self._follow_replacements()
+        seen = {entry.parameter: entry for entry in self}
+        modules = dict(self._model.named_modules())
+        for path, module in modules.items():
             for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
                 name = f"{path}.{attribute}".lstrip(".")
                 if tensor is None or not (declaration := declaration_of(module, attribute)):
@@ -171,9 +194,38 @@ class Ledger:
                 if name not in self._entries:
                     box = Box.whole(declaration.shape)
                     entry = Entry(name, declaration, [(module, attribute)], box, dict(roles))
+                    entry.enclosing = _enclosing(path, modules)
                     self._entries[name] = entry
                     self._first_homes.setdefault(module, []).append(entry)
                 seen[tensor] = self._entries[name]
+
+    def _follow_replacements(self) -> None:
+        """An entry whose module has left the model moves to the module in its place, or goes."""
+        modules = dict(self._model.named_modules())
+        present = set(modules.values())
+        for entry in self.held():
+            homes = [home for home in entry.homes if home[0] in present]
+            if len(homes) == len(entry.homes):
+                continue
+            self._first_homes[entry.homes[0][0]].remove(entry)
+            path, _, attribute = entry.name.rpartition(".")
+            successor = getattr(modules.get(path), attribute, None)
+            if isinstance(successor, Tensor) and successor.shape == entry.parameter.shape:
+                homes = list(dict.fromkeys([(modules[path], attribute), *homes]))
+                entry.enclosing = _enclosing(path, modules)
+            elif not homes:  # the parameter itself may have moved into a wrapper
+                homes = [
+                    (module, name)
+                    for module in modules.values()
+                    for name, parameter in module._parameters.items()
+                    if parameter is entry.parameter
+                ]
+            if homes:
+                entry.homes = homes
+                entry.assign(entry.parameter)
+                self._first_homes.setdefault(homes[0][0], []).append(entry)
+            else:
+                del self._entries[entry.name]
 
     def allocate(self, storage: torch.device, device: torch.device) -> None:
         """Take the model off the meta device. The entries' tensors are still to be filled."""

@@ -1,64 +1,88 @@
-"""Fused AdamW over the ledger's tensors, and the learning rate of each step."""
+"""What an optimizer is, and the state that the engine keeps for it."""
 
-import math
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
 
-from lightron_core.config.schema import TrainingOptions
+from lightron_core.engine.component import Component
+from lightron_core.engine.discovery import Registry
+from lightron_core.engine.gradients import gradient_of
 from lightron_core.engine.ledger import Entry
-from lightron_core.model.linear import gradient_of
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def learning_rate(options: TrainingOptions, step: int) -> float:
-    """The rate of `step`, counted from 1. Neither the first step nor the last is wasted at 0."""
-    if step <= options.warmup_steps:
-        return options.learning_rate * step / options.warmup_steps
-    start = options.warmup_steps
-    if options.lr_schedule == "wsd":
-        start = max(start, round(options.total_steps * (1 - options.decay_fraction)))
-    progress = max(0, step - 1 - start) / max(1, options.total_steps - start)
-    match options.lr_schedule:
-        case "constant":
-            return options.learning_rate
-        case "cosine":
-            height = (1 + math.cos(math.pi * progress)) / 2
-        case _:
-            height = 1 - progress
-    return options.learning_rate * (options.final_lr_ratio + (1 - options.final_lr_ratio) * height)
+if TYPE_CHECKING:
+    from lightron_core.engine.context import Context
 
 
-class Optimizer:
-    def __init__(self, entries: list[Entry], options: TrainingOptions) -> None:
-        self._options = options
-        self._entries = [entry for entry in entries if entry.box.numel]
+@dataclass(frozen=True)
+class Update:
+    """This rank's box of one parameter. All tensors have the box's shape, and may be empty."""
+
+    entry: Entry
+    weight: Tensor
+    gradient: Tensor
+    """Summed over all ranks, and clipped."""
+    state: dict[str, Tensor]
+    learning_rate: float
+    weight_decay: float
+
+
+class Optimizer(Component):
+    """The base of every optimizer. The engine makes its state, and saves it on any layout."""
+
+    reads_betas: ClassVar[bool] = False
+    """It takes `training.betas` and `training.eps`."""
+
+    def set_up(self, ctx: Context) -> None:
+        """Called once, after the plugins have wrapped the model. It may ask for groups."""
+
+    def state_names(self, entry: Entry) -> Sequence[str]:
+        """The tensors that it keeps for `entry`. Each has that shape, and starts at zero."""
+        return ()
+
+    def update(self, ctx: Context, updates: Sequence[Update], count: int) -> None:
+        """Change the weights and the state in place. `count` numbers the updates from 1."""
+        raise NotImplementedError
+
+
+OPTIMIZERS = Registry("lightron.optimizers", Optimizer)
+
+
+class OptimizerState:
+    """An optimizer with its state for this rank's entries."""
+
+    def __init__(self, ctx: Context, optimizer: Optimizer) -> None:
+        self._ctx, self._optimizer = ctx, optimizer
+        self._state: dict[Entry, dict[str, Tensor]] = {}
         self.updates = 0
-        groups = [
-            {
-                "params": [e.tensor for e in self._entries if (len(e.shape) >= 2) == decays],
-                "weight_decay": options.weight_decay * decays,
-            }
-            for decays in (True, False)
-        ]
-        self._adamw = torch.optim.AdamW(groups, betas=options.betas, eps=options.eps, fused=True)
 
     def moments(self, entry: Entry) -> dict[str, Tensor]:
-        """AdamW's state for `entry`'s box, which starts at zero."""
-        state = self._adamw.state[entry.tensor]
-        if not state:
-            state["step"] = torch.tensor(float(self.updates), device=entry.tensor.device)
-            state.update({name: torch.zeros_like(entry.tensor) for name in MOMENTS})
-        return {name: state[name] for name in MOMENTS}
+        if entry not in self._state:
+            names = self._optimizer.state_names(entry)
+            self._state[entry] = {name: torch.zeros_like(entry.tensor) for name in names}
+        return self._state[entry]
 
-    def update(self, step: int, gradient_norm: float) -> None:
-        # AdamW would skip a parameter without a gradient, but a sum over ranks gives it zeros.
-        gradients = [gradient_of(entry.tensor) for entry in self._entries]
-        limit = self._options.max_grad_norm
-        if gradients and limit is not None and (scale := limit / (gradient_norm + 1e-6)) < 1:
-            torch._foreach_mul_(gradients, scale)
-        for group in self._adamw.param_groups:
-            group["lr"] = learning_rate(self._options, step)
-        self._adamw.step()
+    @torch.no_grad()
+    def apply(self, learning_rate: float, clip_factor: float) -> None:
+        entries, decay = self._ctx.ledger.trained(), self._ctx.config.training.weight_decay
+        # One that got no gradient takes zeros, as it would from a sum over ranks.
+        gradients = [gradient_of(entry.tensor) for entry in entries]
+        if gradients and clip_factor < 1:
+            torch._foreach_mul_(gradients, clip_factor)
+        updates = [
+            Update(
+                entry,
+                entry.tensor.detach(),
+                gradient,
+                self.moments(entry),
+                learning_rate,
+                decay if len(entry.shape) >= 2 else 0.0,
+            )
+            for entry, gradient in zip(entries, gradients, strict=True)
+        ]
         self.updates += 1
+        self._optimizer.update(self._ctx, updates, self.updates)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Collection
+from typing import ClassVar
 
 from pydantic import PositiveInt
+from torch import Tensor
 
 from lightron_core.config.options import Options
-from lightron_core.errors import LightronError
-
-if TYPE_CHECKING:
-    from lightron_core.checkpoint.export import Export
+from lightron_core.engine.component import Component
+from lightron_core.engine.exports import Export
+from lightron_core.engine.group import Group
 
 
 class Trait:
@@ -24,6 +24,7 @@ class Trait:
     WRAPS_EXCHANGE = "wraps the attention exchange"
     REPLACES_KERNEL = "replaces the attention kernel"
     SHARDS_STATE = "shards the optimizer's tensors"
+    KEEPS_REPLICAS = "keeps replicas that differ"
     SUMS_GRADIENTS = "sums gradients"
 
 
@@ -34,12 +35,9 @@ class AxisOptions(Options):
     """Ranks along this axis. One plugin may leave it out and takes the ranks that remain."""
 
 
-class Plugin:
+class Plugin(Component):
     """The base of every plugin. Mark the hooks that it implements with `@hookimpl`."""
 
-    api_version: ClassVar[int] = 1
-    """The `lightron_core.API_VERSION` that it was written against."""
-    options_model: ClassVar[type[Options]] = Options
     does: ClassVar[Collection[str]] = ()
     follows: ClassVar[Collection[str]] = ()
     """It must come after every other plugin that does one of these."""
@@ -47,19 +45,20 @@ class Plugin:
     """It cannot join another plugin that does one of these."""
     needs_seams: ClassVar[bool] = False
     """It works on Lightron's own `Decoder` only, not on a module of transformers."""
+    reads_declarations: ClassVar[bool] = False
+    """It goes by what modules declare, and so may cut or change a decoder of any family."""
     inexact: ClassVar[bool] = False
     """It changes the result on purpose, as gradient compression does."""
-    test_options: ClassVar[Mapping[str, Any]] = {}
-    """Its options when it is the companion in another plugin's conformance check."""
-
-    def __init__(self, name: str, place: str, options: Any) -> None:
-        self.name = name
-        self.place = place
-        self.options = options
 
     def edit_export(self, export: Export) -> None:
         """For a plugin that changes the model: turn its tensors into what transformers loads."""
 
-    def error(self, message: str) -> LightronError:
-        """An error to raise, which names this plugin's place in the config."""
-        return LightronError(f"{self.place}: {message}")
+    def merge_replicas(self, key: str, own: Tensor, replicas: Group) -> Tensor:
+        """For a plugin whose replicas differ: the one tensor that stands for them all.
+
+        All ranks call it at each save, for each weight and optimizer tensor. An export, and a
+        resume on another layout, take the result. By default it is the mean.
+        """
+        total = own.clone()
+        replicas.all_reduce(total, "parameter").wait()
+        return total / replicas.size

@@ -2,18 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import pluggy
 
-from lightron_core.config.options import dotted, validate
 from lightron_core.config.schema import PluginChoice
 from lightron_core.engine import defaults, hookspecs
-from lightron_core.engine.discovery import find_plugin
+from lightron_core.engine.discovery import Registry
 from lightron_core.engine.plugin import Plugin, Trait
 from lightron_core.errors import LightronError, first_line, suggest
 
+PLUGINS = Registry("lightron.plugins", Plugin)
 HOOKS = ("build_mesh", "wrap_model", "shard_batch", "communicate", "schedule_step")
 
 
@@ -36,6 +37,16 @@ class Stack:
         if len(schedulers) > 1:
             first, second = (hook.plugin for hook in schedulers[:2])
             raise first.error(f"replaces the schedule, and so does {second.name}. Keep one.")
+
+    def after_each_wrap(self, action: Callable[[], None]) -> None:
+        """Call `action` whenever a plugin's `wrap_model` has returned."""
+
+        def followed(wrap: Callable[..., object], *arguments: object) -> None:
+            wrap(*arguments)
+            action()
+
+        for hook in _answerers(self.wrap_model):
+            hook.function = partial(followed, hook.function)
 
     def transports_after(self, plugin: Plugin) -> list[Any]:
         transports = _answerers(self.communicate)
@@ -80,31 +91,19 @@ def _manager(plugins: Iterable[Plugin]) -> Any:
 
 
 def instantiate(index: int, choice: PluginChoice) -> Plugin:
-    place = f"plugins[{index}] {choice.name}"
-    try:
-        found = find_plugin(choice.name)
-    except LightronError as error:
-        raise LightronError(f"{place}: {error}") from None
-    options = validate(
-        found.plugin.options_model,
-        choice.options,
-        lambda path: f"{place}: {dotted(path)}" if path else place,
-    )
-    plugin = found.plugin(found.name, place, options)
-    marked = hooks_of(found.plugin)
+    plugin = PLUGINS.make(choice, f"plugins[{index}] {choice.name}")
+    marked, package = hooks_of(type(plugin)), type(plugin).__module__
     for name in marked:
         if (hook := getattr(plugin, name).lightron_impl.get("specname") or name) not in HOOKS:
-            raise plugin.error(
-                f"{found.package} has an unknown hook {hook}. {suggest(hook, HOOKS)}"
-            )
+            raise plugin.error(f"{package} has an unknown hook {hook}. {suggest(hook, HOOKS)}")
     for name in HOOKS:
         if hasattr(plugin, name) and name not in marked:
-            raise plugin.error(f"{found.package} defines {name} without @hookimpl.")
+            raise plugin.error(f"{package} defines {name} without @hookimpl.")
     try:
         _manager([plugin])
     except pluggy.PluginValidationError as error:
         cause = str(error).splitlines()[-1] or first_line(error)
-        raise plugin.error(f"{found.package} has a faulty hook: {cause}") from None
+        raise plugin.error(f"{package} has a faulty hook: {cause}") from None
     return plugin
 
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from lightron_core.engine.layout import TOKENS
+from lightron_core.engine.protocols import Chunk, HasStatistics, Trainable
+from lightron_core.engine.rates import learning_rate
 from lightron_core.errors import LightronError
 
 if TYPE_CHECKING:
-    from lightron_core.engine.batch import Batch
+    from lightron_core.batches import Batch
     from lightron_core.engine.context import Context
     from lightron_core.engine.ledger import Entry
-    from lightron_core.model.base import Chunk, Model
 
 Part = Literal["all", "inputs", "weights"]
 
@@ -40,13 +41,13 @@ class _Pass:
     objective: Tensor | None
 
 
-class Step:
+class Step(HasStatistics):
     """Subscribe to an event by appending a function to its list, in a `schedule_step` wrapper."""
 
     def __init__(
         self,
         ctx: Context,
-        model: Model,
+        model: Trainable,
         number: int,
         batches: list[Batch],
         targets: int,
@@ -60,7 +61,15 @@ class Step:
         self.batches = batches
         self.targets, self.inputs = targets, inputs
         """The counts of target tokens and of all but padding, on all ranks together."""
+        self.count = targets
+        """What the loss is divided by: all ranks' targets, or their pairs."""
+        self.rows = ctx.config.training.global_batch_size
+        self.draw = 0
+        """Tells apart the random streams of steps that add to one update."""
         self.training = training
+        self.learning_rate = learning_rate(ctx.config.training, number) if training else 0.0
+        self.clip_factor: float | None = None
+        """What clipping multiplied the gradients by. It is known in `after_update`."""
         self.metrics: dict[str, Any] = {}
         """What the first rank adds to this step's line of metrics.jsonl."""
         self.notes: list[str] = []
@@ -76,7 +85,9 @@ class Step:
 
         zeros = partial(torch.zeros, dtype=torch.float64, device=ctx.device)
         self.loss, self.aux_loss = zeros(()), zeros(())
-        self.expert_counts = zeros(model.expert_grid)
+        self.statistics = {name: zeros(shape) for name, shape in model.statistics.items()}
+        """Sums that the model and the objective declare by name; so far over this rank alone."""
+        self._added_losses: list[Tensor] | None = None
         self._ctx = ctx
         self._model = model
         self._passes: dict[tuple[Chunk, int], _Pass] = {}
@@ -90,7 +101,7 @@ class Step:
         mesh = self._ctx.mesh
         self._ctx.progress += 1
         # Seeded anew each time, so dropout needs no saved state and ignores the schedule's order.
-        keys = "dropout", self.number, index, chunk.layers.start
+        keys = "dropout", self.number, index + (self.draw << 32), chunk.layers.start
         _seed_torch(mesh.seed(*keys, differ=mesh.splitting(*TOKENS)), self._ctx.device)
         inputs = [
             x.detach().requires_grad_(self.training and x.is_floating_point()) for x in inputs
@@ -99,22 +110,35 @@ class Step:
             if self.training and self.gradients_final:
                 for block in self._model.blocks().values():
                     hooks.enter_context(block.register_forward_pre_hook(self._watch, prepend=True))
+            self._added_losses = []
             output = self._model(self.batches[index], chunk, inputs)
-            terms = []
+            added, self._added_losses = self._added_losses, None
+            extras = [output.extra_loss, *added]
+            terms = [term / max(self.count, 1) for term in extras if term is not None]
+            if output.aux_loss is not None:
+                terms.append(output.aux_loss / max(self.rows, 1))
+            for term in terms:
+                self.aux_loss += term.detach()
             if output.loss is not None:
                 self.loss += output.loss.detach()
-                terms.append(output.loss / max(self.targets, 1))
-            if output.aux_loss is not None:
-                terms.append(output.aux_loss / self._ctx.config.training.global_batch_size)
-                self.aux_loss += terms[-1].detach()
+                terms.append(output.loss / max(self.count, 1))
             objective = sum(terms[1:], terms[0]) if terms else None
-        for layer, counts in output.expert_counts.items():
-            self.expert_counts[layer] += counts
+        for name, place, value in output.statistics:
+            self.statistics[name][place] += value.detach()
         if self.training:
             self._passes[chunk, index] = _Pass(inputs, output.hidden, objective)
         else:
             self._finished[chunk] += 1
         return [tensor.detach() for tensor in output.hidden]
+
+    def add_loss(self, term: Tensor) -> None:
+        """From within a forward pass: add a differentiable auxiliary term.
+
+        It is a sum over this rank's tokens, equal on ranks that split weights, and is divided by
+        `count` as the loss is. A call from a recomputed layer is ignored, so it counts once.
+        """
+        if self._added_losses is not None:
+            self._added_losses.append(term)
 
     def backward(
         self, chunk: Chunk, index: int, gradients: Sequence[Tensor] = (), part: Part = "all"
@@ -192,6 +216,7 @@ def _backpropagate(saved: _Pass, gradients: Sequence[Tensor]) -> list[Tensor]:
     roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
     if saved.objective is not None and saved.objective.requires_grad:
         roots.append((saved.objective, torch.ones_like(saved.objective)))
-    torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+    if roots:
+        torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
     inputs = [tensor for tensor in saved.inputs if tensor.requires_grad]
     return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]

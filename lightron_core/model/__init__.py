@@ -1,1 +1,1 @@
-"""The model. It knows nothing of ranks: plugins reach it through named dimensions and seams."""
+"""Blocks and kernels, of which families make their decoders. They know no rank and no file."""

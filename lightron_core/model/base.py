@@ -1,43 +1,52 @@
-"""What the engine needs of a model."""
+"""The base of every model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lightron_core.model.linear import Backlog
+from lightron_core.batches import NO_TARGET, SIDE, Batch
+from lightron_core.engine.protocols import Backlog, Chunk
+from lightron_core.model.naming import Naming
+from lightron_core.model.objective import Objective, Terms
+from lightron_core.model.prediction import Logits, Prediction
 
 if TYPE_CHECKING:
-    from lightron_core.engine.batch import Batch
+    from lightron_core.engine.context import Context
+    from lightron_core.engine.group import Group
 
-
-@dataclass(frozen=True)
-class Chunk:
-    """A run of layers. The first chunk begins with the embedding, the last ends in the loss."""
-
-    layers: range
-    first: bool
-    last: bool
+OBSERVED = "observed"
+"""The key in a batch's extras for what the objective has kept of the second model."""
 
 
 class Output(NamedTuple):
     hidden: tuple[Tensor, ...]
     """The next chunk's inputs; none after the last."""
     loss: Tensor | None
-    """Cross-entropy, summed over the targets."""
+    """The objective's own, summed over the targets or pairs."""
     aux_loss: Tensor | None
-    """Auxiliary terms, summed over the rows."""
+    """Auxiliary terms that are summed over the rows."""
     expert_counts: dict[int, Tensor]
+    extra_loss: Tensor | None = None
+    """Auxiliary terms that are summed as the loss is."""
+    metrics: Mapping[str, Tensor] = MappingProxyType({})
+
+    @property
+    def statistics(self) -> list[tuple[str, Any, Tensor]]:
+        counts = (("expert_counts", layer, each) for layer, each in self.expert_counts.items())
+        return [*counts, *((name, ..., total) for name, total in self.metrics.items())]
 
 
 class Model(nn.Module):
     expert_grid = (0, 0)
     """(layers, experts) of a mixture of experts."""
+    naming: Naming | None = None
+    """How its parameters differ from transformers' tensors, if they do."""
 
     def __init__(self, config: Any, compute_dtype: torch.dtype) -> None:
         super().__init__()
@@ -45,6 +54,9 @@ class Model(nn.Module):
         """transformers' config object."""
         self.compute_dtype = compute_dtype
         self.backlog = Backlog()
+        self.objective = Objective("", "objective", None)
+        self._question: Callable[[Prediction], None] | None = None
+        self._row_holders: Group | None = None
 
     def blocks(self) -> dict[int, nn.Module]:
         """The layers on this rank, by their number in the whole model."""
@@ -67,6 +79,48 @@ class Model(nn.Module):
     def balance_experts(self, counts: Tensor) -> None:
         """React to a whole step's counts, shaped as `expert_grid`."""
 
+    @property
+    def extra_fields(self) -> list[str]:
+        """What each row has for the objective, beside ids, targets and positions."""
+        return [*self.objective.fields, *([SIDE] if self.objective.pairs else [])]
 
-def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    @property
+    def statistics(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of what a step sums over all ranks, by name."""
+        return {"expert_counts": self.expert_grid} | dict.fromkeys(self.objective.metrics, ())
+
+    def count(self, batch: Batch) -> int:
+        """This rank's share of what the loss is divided by."""
+        if self.objective.pairs:
+            return int(((batch["positions"] == 0) & (batch[SIDE] == 0)).sum())
+        return int((batch["targets"] != NO_TARGET).sum())
+
+    def finish_set_up(self, ctx: Context) -> None:
+        """Called once the plugins have wrapped it. It raises if they left something unhandled."""
+        self._row_holders = holders = ctx.mesh.group(*ctx.mesh.splitting("sequence"))
+        self.sum_rows_with(lambda counts: holders.all_reduce(counts, "statistics").wait())
+
+    def after_update(self, statistics: Mapping[str, Tensor]) -> None:
+        self.balance_experts(statistics["expert_counts"])
+
+    @property
+    def is_asked(self) -> bool:
+        return self._question is not None
+
+    @contextmanager
+    def asked(self, question: Callable[[Prediction], None]) -> Iterator[None]:
+        """Within this, forward passes give their predictions to `question`, and have no loss."""
+        self._question = question
+        try:
+            yield
+        finally:
+            self._question = None
+
+    def _conclude(self, batch: Batch, logits: Logits, output: Output) -> Output:
+        """`output` with the objective's terms."""
+        prediction = Prediction(batch, logits, self._row_holders, batch.extras.get(OBSERVED))
+        if self._question:
+            self._question(prediction)
+            return output
+        terms: Terms = self.objective.loss(prediction)
+        return output._replace(loss=terms.loss, extra_loss=terms.auxiliary, metrics=terms.metrics)

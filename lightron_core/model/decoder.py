@@ -1,166 +1,152 @@
-"""The decoder behind transformers' llama, mistral, qwen2, qwen3, mixtral and qwen3_moe.
-
-Parameters have transformers' names, but experts are stacked in gate_proj, up_proj and down_proj.
-Head counts are read off the weights, so a layer works on whatever part of them it is left.
-"""
+"""The decoder: an embedding, layers, a norm and a head. Families choose the layers."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from lightron_core.engine.batch import Batch
-from lightron_core.model.attention import attend
-from lightron_core.model.attention.mask import Mask
-from lightron_core.model.base import Chunk, Model, Output
-from lightron_core.model.experts import Experts, Load, MixtureOfExperts
+from lightron_core.batches import Batch
+from lightron_core.engine.protocols import Chunk
+from lightron_core.model.attention.module import Attention
+from lightron_core.model.audit import audit
+from lightron_core.model.base import Model, Output
+from lightron_core.model.declarations import End
+from lightron_core.model.experts import Experts
+from lightron_core.model.layers import Layer, Mlp, hidden_norm
 from lightron_core.model.linear import Linear
-from lightron_core.model.norm import RmsNorm
-from lightron_core.model.rotary import Phases, Rotary, rotate
+from lightron_core.model.logits import HeadLogits
+from lightron_core.model.rotary import Rotary
+from lightron_core.model.routing import MixtureOfExperts
 from lightron_core.model.spec import Spec
-from lightron_core.model.swiglu import swiglu
 from lightron_core.model.vocabulary import Embedding, Head
 
-Attend = Callable[[Tensor, Tensor, Tensor, Mask], Tensor]
+if TYPE_CHECKING:
+    from lightron_core.engine.context import Context
 
-
-class Attention(nn.Module):
-    def __init__(self, spec: Spec, window: int | None) -> None:
-        super().__init__()
-        hidden = "hidden", spec.hidden
-        heads = "heads", spec.heads * spec.head_dim
-        kv_heads = "kv_heads", spec.kv_heads * spec.head_dim
-        self.q_proj = Linear(hidden, heads, spec.init, bias=spec.qkv_bias)
-        self.k_proj = Linear(hidden, kv_heads, spec.init, bias=spec.qkv_bias)
-        self.v_proj = Linear(hidden, kv_heads, spec.init, bias=spec.qkv_bias)
-        self.o_proj = Linear(heads, hidden, spec.init, bias=spec.output_bias)
-        self.q_norm, self.k_norm = (
-            RmsNorm(("head_dim", spec.head_dim), spec.norm_eps) if spec.qk_norm else nn.Identity()
-            for _ in range(2)
-        )
-        self.head_dim, self.window, self.dropout = spec.head_dim, window, spec.dropout
-        self.first_head = 0
-        """Where this rank's heads begin, so that other heads draw other dropout."""
-        self.kernel: Attend = attend
-        """The inner seam, which one plugin may replace."""
-        self.exchange: Attend = lambda q, k, v, mask: self.kernel(q, k, v, mask)
-        """The outer seam, which any number may wrap."""
-
-    def forward(self, x: Tensor, batch: Batch, phases: Phases) -> Tensor:
-        q, k, v = (
-            projection(x).unflatten(-1, (-1, self.head_dim))
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        q, k = rotate(self.q_norm(q), phases), rotate(self.k_norm(k), phases)
-        return self.o_proj(self._attend(q, k, v, batch).flatten(2))
-
-    @torch.compiler.disable  # the documents differ in every batch
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        dropout = self.dropout if self.training else 0.0
-        seed = _draw_seed(self.first_head) if dropout else 0
-        return self.exchange(q, k, v, Mask(batch.places, batch.places, self.window, dropout, seed))
-
-
-def _draw_seed(salt: int) -> int:
-    with unset_fake_temporarily():  # as under `plan`
-        return int(torch.randint(1 << 60, ())) + salt * 1_000_003
-
-
-class Mlp(nn.Module):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__()
-        hidden, ffn = ("hidden", spec.hidden), ("ffn", spec.ffn)
-        self.gate_proj = Linear(hidden, ffn, spec.init, bias=spec.mlp_bias)
-        self.up_proj = Linear(hidden, ffn, spec.init, bias=spec.mlp_bias)
-        self.down_proj = Linear(ffn, hidden, spec.init, bias=spec.mlp_bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
-
-
-class Layer(nn.Module):
-    def __init__(self, spec: Spec, number: int) -> None:
-        super().__init__()
-        self.input_layernorm = RmsNorm(("hidden", spec.hidden), spec.norm_eps)
-        self.self_attn = Attention(spec, spec.windows[number])
-        self.post_attention_layernorm = RmsNorm(("hidden", spec.hidden), spec.norm_eps)
-        self.mlp = MixtureOfExperts(spec) if number in spec.sparse_layers else Mlp(spec)
-
-    def forward(self, x: Any, batch: Batch, phases: Phases) -> tuple[Any, Load | None]:
-        """Two seams in one: what wraps `forward` surrounds what wraps `compute`."""
-        return self.compute(x, batch, phases)
-
-    def compute(self, x: Tensor, batch: Batch, phases: Phases) -> tuple[Tensor, Load | None]:
-        x = x + self.self_attn(self.input_layernorm(x), batch, phases)
-        normed = self.post_attention_layernorm(x)
-        if isinstance(self.mlp, Mlp):
-            return x + self.mlp(normed), None
-        mixed, load = self.mlp(normed, batch)
-        return x + mixed, load
+LayerMaker = Callable[[Spec, int], nn.Module]
 
 
 class Trunk(nn.Module):
-    def __init__(self, spec: Spec, config: Any) -> None:
+    def __init__(self, spec: Spec, config: Any, layer: LayerMaker, rotary: nn.Module | None):
         super().__init__()
         self.embed_tokens = Embedding(spec.vocab, spec.hidden, spec.init, config.pad_token_id)
-        self.rotary = Rotary(config, spec.head_dim)
-        self.layers = nn.ModuleDict({str(i): Layer(spec, i) for i in range(spec.layers)})
-        self.norm = RmsNorm(("hidden", spec.hidden), spec.norm_eps)
+        self.embed_tokens.scale = spec.embedding_scale
+        self.rotary = rotary or Rotary(config, int(spec.head_dim * spec.rotary_share))
+        self.layers = nn.ModuleDict({str(i): layer(spec, i) for i in range(spec.layers)})
+        self.norm = hidden_norm(spec)
 
 
 class Decoder(Model):
-    def __init__(self, config: Any, spec: Spec, compute_dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        config: Any,
+        spec: Spec,
+        compute_dtype: torch.dtype,
+        layer: LayerMaker = Layer,
+        rotary: nn.Module | None = None,
+    ) -> None:
         super().__init__(config, compute_dtype)
         self.spec = spec
-        self.model = Trunk(spec, config)
+        self.model = trunk = Trunk(spec, config, layer, rotary)
         self.lm_head = Head(spec.vocab, spec.hidden, None if spec.tied else spec.init)
+        self.lm_head.cap = spec.logit_cap
         self.expert_grid = (spec.layers, spec.experts)
-        for module in self.modules():
-            if isinstance(module, Linear | Experts):
-                module.backlog = self.backlog
+        self.ends: dict[nn.Module, set[End]] = {
+            trunk.embed_tokens: {"first", "last"} if spec.tied else {"first"},
+            trunk.norm: {"last"},
+            self.lm_head: {"last"},
+        }
+        """The modules outside the layers, each with the ends of the model that use it."""
+        self.is_plain = _is_plain(self)
+        """Whether it has only the blocks of a llama or mixtral, which every plugin knows."""
+        self.layer_weights = [_weights_of(each) for each in trunk.layers.values()]
+        """For each layer, its weights outside experts and those in them."""
+        self._score_widths = [_score_width(each) for each in trunk.layers.values()]
+        for module in self.modules_of(Linear) + self.modules_of(Experts):
+            module.backlog = self.backlog
 
     def blocks(self) -> dict[int, nn.Module]:
         return {int(number): layer for number, layer in self.model.layers.items()}
 
+    def embed(self, batch: Batch) -> Any:
+        """The first layer's input."""
+        x = self.model.embed_tokens(batch["input_ids"], self.compute_dtype)
+        # Every layer has a backward pass, whatever is frozen.
+        return x.requires_grad_() if torch.is_grad_enabled() else x
+
+    def phases(self, batch: Batch) -> Any:
+        """RoPE's phases, or a list with each layer's. None turns nothing."""
+        return self.model.rotary(batch["positions"], self.compute_dtype)
+
     def forward(self, batch: Batch, chunk: Chunk, inputs: Sequence[Tensor]) -> Output:
         trunk = self.model
-        if chunk.first:
-            x: Any = trunk.embed_tokens(batch["input_ids"], self.compute_dtype)
-            if torch.is_grad_enabled():  # every layer has a backward pass, whatever is frozen
-                x.requires_grad_()
-        else:  # layers that a plugin has changed may hand each other a tuple
-            x = inputs[0] if len(inputs) == 1 else tuple(inputs)
-        phases = trunk.rotary(batch["positions"], self.compute_dtype)
-        losses, counts = [], {}
+        handed = inputs[0] if len(inputs) == 1 else tuple(inputs)  # layers may pass on a tuple
+        x = self.embed(batch) if chunk.first else handed
+        phases, losses, counts = self.phases(batch), [], {}
         for number in chunk.layers:
-            x, load = trunk.layers[str(number)](x, batch, phases)
+            own_phases = phases[number] if isinstance(phases, list) else phases
+            x, load = trunk.layers[str(number)](x, batch, own_phases)
             if load is not None:
                 losses.append(load.balance_loss)
                 counts[number] = load.counts
         aux_loss = torch.stack(losses).sum() if losses else None
         if not chunk.last:
             return Output(x if isinstance(x, tuple) else (x,), None, aux_loss, counts)
+        x = trunk.norm(x)
+        x = x if self.spec.logit_scale == 1 else x * self.spec.logit_scale
         tied = trunk.embed_tokens.weight if self.spec.tied else None
-        loss = self.lm_head(trunk.norm(x), batch["targets"], batch.extras["scored"], tied)
-        return Output((), loss, aux_loss, counts)
+        logits = HeadLogits(self.lm_head, x, batch, tied)
+        return self._conclude(batch, logits, Output((), None, aux_loss, counts))
 
     def modules_of(self, kind: type[nn.Module]) -> list[Any]:
         """This rank's modules of one class, such as Attention or Experts."""
         return [module for module in self.modules() if isinstance(module, kind)]
 
+    def layer_flops(self, number: int, seq_length: int) -> float:
+        """Forward and backward, for one token of a row that is one document."""
+        dense, experts = self.layer_weights[number]
+        window = min(self.spec.windows[number] or seq_length, seq_length)
+        keys = window * (1 - window / seq_length / 2)
+        chosen = experts * self.spec.top_k / max(1, self.spec.experts)
+        return 6 * (dense + chosen) + 12 * self._score_widths[number] * keys
+
     def flops_per_token(self, seq_length: int) -> float:
-        layers = (self.spec.layer_flops(i, seq_length) for i in range(self.spec.layers))
+        layers = (self.layer_flops(number, seq_length) for number in range(self.spec.layers))
         return sum(layers) + self.spec.head_flops
+
+    def finish_set_up(self, ctx: Context) -> None:
+        audit(self, ctx, self.is_plain)
+        super().finish_set_up(ctx)
 
     def sum_rows_with(self, row_sum: Callable[[Tensor], None]) -> None:
         for mixture in self.modules_of(MixtureOfExperts):
             mixture.row_sum = row_sum
 
     def balance_experts(self, counts: Tensor) -> None:
-        for number, layer in self.blocks().items():
-            if isinstance(layer.mlp, MixtureOfExperts):
-                layer.mlp.balance(counts[number])
+        for number, layer in self.blocks().items() if self.spec.router_bias_rate else ():
+            for module in layer.modules():
+                if isinstance(module, MixtureOfExperts):
+                    module.balance(counts[number])
+
+
+def _is_plain(decoder: Decoder) -> bool:
+    blocks = Layer, Attention, Mlp, MixtureOfExperts, Experts
+    modules = (each for each in decoder.model.layers.modules() if any(each.children()))
+    is_usual = all(type(module) in (*blocks, nn.ModuleDict) for module in modules)
+    return is_usual and type(decoder) is Decoder and decoder.spec.gated and not decoder.spec.sinks
+
+
+def _weights_of(layer: nn.Module) -> tuple[int, int]:
+    def matrices(module: nn.Module) -> int:
+        return sum(math.prod(each.shape) for each in module.parameters() if each.ndim > 1)
+
+    experts = sum(matrices(module) for module in layer.modules() if isinstance(module, Experts))
+    return matrices(layer) - experts, experts
+
+
+def _score_width(layer: nn.Module) -> int:
+    return sum(m.units["heads"] * m.head_dim for m in layer.modules() if isinstance(m, Attention))

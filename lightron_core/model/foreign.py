@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightron_core.engine.batch import NO_TARGET, PADDING, Batch, to_device
+from lightron_core.batches import NO_TARGET, PADDING, Batch, to_device
+from lightron_core.engine.protocols import Chunk
 from lightron_core.errors import LightronError, first_line
-from lightron_core.model.base import Chunk, Model, Output, at_least_fp32
-from lightron_core.model.parameters import Declaration, Init, set_declaration
+from lightron_core.model.base import Model, Output
+from lightron_core.model.precision import at_least_fp32
+from lightron_core.model.prediction import FrozenLogits, Vocabulary
+from lightron_core.parameters import Declaration, Init, set_declaration
 
 aten = torch.ops.aten
 
@@ -52,7 +56,7 @@ class _InitRecorder(TorchDispatchMode):
         return fills.get(op)
 
 
-class _StayInFp64(TorchFunctionMode):
+class StayInFp64(TorchFunctionMode):
     """transformers casts to fp32 where it wants more precision, which under fp64 is less."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,6 +90,37 @@ def _check_causal(config: Any) -> None:
         )
 
 
+@dataclass
+class _WholeLogits:
+    logits: Tensor
+    targets: Tensor
+
+    def cross_entropy(self) -> Tensor:
+        return F.cross_entropy(self.logits, self.targets, reduction="sum")
+
+    def normalisers_and_targets(self) -> Tensor:
+        logits, targets = self._scored(), self.targets[self.targets != NO_TARGET]
+        return torch.cat([logits.logsumexp(1, keepdim=True), logits.gather(1, targets[:, None])], 1)
+
+    def map(self, function: Callable[..., Tensor], others: tuple[FrozenLogits, ...]) -> Tensor:
+        pieces = (other.piece(slice(None)) for other in others)
+        return function(Vocabulary(), self._scored(), *pieces).flatten()
+
+    def frozen(self) -> FrozenLogits:
+        raise LightronError("objective: its second model must be of one of Lightron's families.")
+
+    def _scored(self) -> Tensor:
+        return self.logits[self.targets != NO_TARGET]
+
+
+def _language_parts(inner: Any) -> list[nn.Module]:
+    """All of a model for text alone; of one that also sees or hears, what text passes through."""
+    if inner.config.get_text_config() is inner.config:
+        return [inner]
+    parts = inner.get_decoder(), inner.get_input_embeddings(), inner.get_output_embeddings()
+    return [part for part in parts if part is not None]
+
+
 class ForeignModel(Model):
     def __init__(
         self, config: Any, compute_dtype: torch.dtype, device: torch.device, trust_remote_code: bool
@@ -117,6 +152,9 @@ class ForeignModel(Model):
                     uniform = buffer.numel() and bool((buffer == buffer.flatten()[0]).all())
                     init = Init(float(buffer.flatten()[0])) if uniform else None
                     set_declaration(module, name, Declaration(shape, ("",) * len(shape), init))
+        trained = {p for part in _language_parts(inner) for p in part.parameters()}
+        for parameter in set(inner.parameters()) - trained:  # or weight decay would shrink it
+            parameter.requires_grad_(False)
         # Sharing the children, rather than being their grandparent, keeps transformers' names.
         self._modules = inner._modules
         self._parameters, self._buffers = inner._parameters, inner._buffers
@@ -141,12 +179,13 @@ class ForeignModel(Model):
         with self.precision():
             logits = inner(input_ids=ids, use_cache=False).logits
         logits = logits.flatten(0, 1).to(at_least_fp32(logits.dtype))
-        return Output((), F.cross_entropy(logits, targets.flatten(), reduction="sum"), None, {})
+        whole = _WholeLogits(logits, targets.flatten())
+        return self._conclude(batch, whole, Output((), None, None, {}))
 
     def precision(self) -> AbstractContextManager[Any]:
         if self.compute_dtype == torch.bfloat16:
             return torch.autocast(self._device_type, torch.bfloat16)
-        return _StayInFp64() if self.compute_dtype == torch.float64 else nullcontext()
+        return StayInFp64() if self.compute_dtype == torch.float64 else nullcontext()
 
 
 def _one_document_a_row(batch: Batch) -> tuple[Tensor, Tensor]:

@@ -4,39 +4,18 @@ Autograd would make each weight's gradient afresh and add it in a second pass. D
 that pass, keeps the sum in the weight's precision, and lets a schedule split backward in two.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lightron_core.engine.gradients import gradient_dtype
+from lightron_core.engine.protocols import Backlog
 from lightron_core.model import gpu
-from lightron_core.model.parameters import Init, declare
+from lightron_core.parameters import Init, declare
 
 Dim = tuple[str, int]
-
-
-class Backlog:
-    """Runs the work on weight gradients, or collects it for later."""
-
-    def __init__(self) -> None:
-        self._postponed: list[Callable[[], None]] | None = None
-
-    def submit(self, work: Callable[[], None]) -> None:
-        if self._postponed is None:
-            work()
-        else:
-            self._postponed.append(torch.no_grad()(work))
-
-    @contextmanager
-    def collect(self) -> Iterator[list[Callable[[], None]]]:
-        self._postponed = []
-        try:
-            yield self._postponed
-        finally:
-            self._postponed = None
 
 
 def bypasses_autograd(weight: Tensor) -> bool:
@@ -44,17 +23,6 @@ def bypasses_autograd(weight: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
     return weight.is_leaf and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
-
-
-def _gradient_dtype(weight: Tensor) -> torch.dtype:
-    """Newer releases of FSDP2 ask for fp32 gradients of the bf16 weights that they gather."""
-    return weight.grad_dtype or weight.dtype
-
-
-def gradient_of(weight: Tensor) -> Tensor:
-    if weight.grad is None:
-        weight.grad = weight.new_zeros(weight.shape, dtype=_gradient_dtype(weight))
-    return weight.grad
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -81,7 +49,7 @@ class _Linear(torch.autograd.Function):
 
         def add_weight_gradient() -> None:
             left, right = gradient.flatten(0, -2).T, x.flatten(0, -2)
-            weight.grad = add_product(weight.grad, left, right, _gradient_dtype(weight))
+            weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight))
 
         if weight.requires_grad:
             ctx.backlog.submit(add_weight_gradient)

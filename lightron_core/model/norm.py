@@ -1,13 +1,14 @@
 """RMSNorm."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightron_core.model.base import at_least_fp32
-from lightron_core.model.parameters import Init, declare
+from lightron_core.model.precision import at_least_fp32
+from lightron_core.parameters import Init, declare
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -31,14 +32,23 @@ class _RmsNorm(torch.autograd.Function):
 
 
 class RmsNorm(nn.Module):
+    """Scales by `offset + weight`, which starts at 1."""
+
     weight: Tensor
 
-    def __init__(self, dim: tuple[str, int], eps: float) -> None:
+    def __init__(self, dim: tuple[str, int], eps: float, offset: float = 0.0) -> None:
         super().__init__()
-        declare(self, "weight", [dim], Init(mean=1.0))
-        self.eps = eps
+        declare(self, "weight", [dim], Init(mean=1.0 - offset))
+        self.eps, self.offset, self.width = eps, offset, dim[1]
+        self.sum: Callable[[Tensor], Tensor] | None = None
+        """For a plugin that cuts its dimension: a differentiable sum over the parts."""
 
     def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.to(at_least_fp32(x.dtype))
+        weight = weight + self.offset if self.offset else weight
+        if self.sum:
+            squares = self.sum(x.to(weight.dtype).square().sum(-1, keepdim=True))
+            return (x * (squares / self.width + self.eps).rsqrt() * weight).to(x.dtype)
         if x.is_cpu and not torch.compiler.is_compiling():
-            return _RmsNorm.apply(x, self.weight.to(at_least_fp32(x.dtype)), self.eps)
-        return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
+            return _RmsNorm.apply(x, weight, self.eps)
+        return F.rms_norm(x, weight.shape, weight.to(x.dtype), self.eps)

@@ -5,25 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightron_core.model.base import at_least_fp32
+from lightron_core.model.precision import at_least_fp32
+from lightron_core.model.spec import Unsupported
 
 Phases = tuple[Tensor, Tensor]
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 class Rotary(nn.Module):
     frequencies: Tensor
 
-    def __init__(self, config: Any, head_dim: int) -> None:
+    def __init__(self, config: Any, width: int, layer_type: str | None = None) -> None:
+        """`width` is the part of a head that turns. `layer_type` picks one of several settings."""
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         super().__init__()
-        rope = config.rope_parameters
+        rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        if rope["rope_type"] not in ROPE_TYPES:
+            raise Unsupported.key(
+                config, "rope_parameters", f"a rope_type among {', '.join(ROPE_TYPES)}"
+            )
         if rope["rope_type"] == "default":
-            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
             frequencies, self.gain = 1 / rope["rope_theta"] ** exponents, 1.0
         else:
-            frequencies, self.gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+            compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
+            frequencies, self.gain = compute(config, layer_type=layer_type)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
     def forward(self, positions: Tensor, dtype: torch.dtype) -> Phases:
@@ -54,8 +61,12 @@ class _Rotate(torch.autograd.Function):
         return _turn(gradient, cos, sin, -1), None, None
 
 
-def rotate(x: Tensor, phases: Phases) -> Tensor:
-    """Rotate x, which is [rows, length, heads, head_dim]."""
+def rotate(x: Tensor, phases: Phases | None) -> Tensor:
+    """Rotate as much of each head as `phases` cover. `x` is [rows, length, heads, head_dim]."""
+    if phases is None:
+        return x
+    if (width := 2 * phases[0].shape[-1]) < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], phases), x[..., width:]], dim=-1)
     if not torch.compiler.is_compiling():
         return _Rotate.apply(x, *phases)
     (cos, sin), (first, second) = phases, x.chunk(2, dim=-1)

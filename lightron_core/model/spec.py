@@ -1,13 +1,25 @@
-"""The decoder's sizes and switches, read from a transformers config of one of its families."""
+"""A decoder's sizes and switches, and reading those that most of transformers' configs share."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
 from lightron_core.errors import LightronError
-from lightron_core.model.parameters import Init
-from lightron_core.model.rotary import ROPE_TYPES
+from lightron_core.model.activations import ACTIVATIONS
+from lightron_core.parameters import Init
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
+
+class Unsupported(LightronError):
+    """A config that a family cannot build, but transformers' own module can."""
+
+    @staticmethod
+    def key(config: Any, key: str, expected: str) -> "Unsupported":
+        return Unsupported(str(refusal(config, key, expected)))
+
+
+def refusal(config: Any, key: str, expected: str) -> LightronError:
+    return LightronError(
+        f"model.config.{key}: found {getattr(config, key)!r}, expected {expected}."
+    )
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,32 @@ class Spec:
     normalises_top_k: bool = True
     balance_weight: float = 0.0
     router_bias_rate: float = 0.0
+    activation: str = "silu"
+    gated: bool = True
+    """MLPs and experts compute activation(gate) * up, or else activation(up)."""
+    norm_offset: float = 0.0
+    """Norms scale by this plus their weight."""
+    rotary_share: float = 1.0
+    """The share of a head that RoPE turns."""
+    score_scale: float | None = None
+    """What attention's scores are multiplied by; by default 1 / sqrt(head_dim)."""
+    score_cap: float | None = None
+    sinks: bool = False
+    """Each head has a learned score that takes part in the softmax, and has no value."""
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    score_function: Literal["softmax", "sigmoid"] = "softmax"
+    """How a router's logits become its scores."""
+    choice_bias: bool = False
+    """The model stores a bias that counts in choosing experts, but not in weighting them."""
+    expert_groups: int = 1
+    top_groups: int = 1
+    """A token's experts come from this many groups, those with the best two scores."""
+    routed_scale: float = 1.0
+
+    def changed(self, **changes: Any) -> "Spec":
+        return replace(self, **changes)
 
     def layer_weights(self, layer: int) -> int:
         """The weights of a layer that one token is multiplied with."""
@@ -53,112 +91,74 @@ class Spec:
         return 6 * self.vocab * self.hidden
 
 
-def read_spec(config: Any, router_bias_rate: float = 0.0) -> Spec:
-    _check(config)
-    family, layers = config.model_type, range(config.num_hidden_layers)
-    bias = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
-    window = None if family == "llama" else config.sliding_window
-    kinds = (
-        config.layer_types if family in ("qwen2", "qwen3") else ["sliding_attention"] * len(layers)
-    )
-    experts = _expert_sizes(config)
-    if router_bias_rate and not experts.get("sparse_layers"):
-        raise LightronError("model.router_bias_rate: this model has no experts to balance.")
-    return Spec(
-        vocab=config.vocab_size,
-        hidden=config.hidden_size,
-        ffn=config.intermediate_size,
-        layers=len(layers),
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        tied=config.tie_word_embeddings,
-        qkv_bias=bias or family == "qwen2",
-        output_bias=bias,
-        mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family in ("qwen3", "qwen3_moe"),
-        norm_eps=config.rms_norm_eps,
-        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
-        dropout=config.attention_dropout,
-        init=Init(scale=config.initializer_range),
-        router_bias_rate=router_bias_rate,
-        **experts,
-    )
-
-
-def _expert_sizes(config: Any) -> dict[str, Any]:
-    if config.model_type not in ("mixtral", "qwen3_moe"):
-        return {}
-    if not 1 <= config.num_experts_per_tok <= config.num_experts:
-        raise _refusal("num_experts_per_tok", config, f"1 to the {config.num_experts} experts")
-    layers = range(config.num_hidden_layers)
-    sizes = {
-        "experts": config.num_experts,
-        "top_k": config.num_experts_per_tok,
-        "balance_weight": config.router_aux_loss_coef,
-    }
-    if config.model_type == "mixtral":
-        return sizes | {"expert_ffn": config.intermediate_size, "sparse_layers": tuple(layers)}
-    every, dense = config.decoder_sparse_step, config.mlp_only_layers
-    return sizes | {
-        "expert_ffn": config.moe_intermediate_size,
-        "sparse_layers": tuple(i for i in layers if (i + 1) % every == 0 and i not in dense),
-        "normalises_top_k": config.norm_topk_prob,
-    }
-
-
-def _refusal(key: str, config: Any, expected: str) -> LightronError:
-    return LightronError(
-        f"model.config.{key}: found {getattr(config, key)!r}, expected {expected}."
-    )
-
-
-def _check(config: Any) -> None:
+def read_spec(config: Any, **changes: Any) -> Spec:
+    """The keys that llama-like configs share. A key that the config's class lacks is off."""
     own = {field.name: getattr(config, field.name, None) for field in fields(config)}
-    for key, value in (own | {"head_dim": config.head_dim}).items():
-        is_size = key.endswith(("_size", "_heads", "_dim", "_step")) or key == "num_hidden_layers"
-        if (is_size or key == "sliding_window") and isinstance(value, int) and value < 1:
-            raise _refusal(key, config, "1 or more")
-    heads = config.num_attention_heads
-    if heads % config.num_key_value_heads:
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    _check_sizes(
+        config, own | {"num_hidden_layers": layers, "head_dim": getattr(config, "head_dim", 1)}
+    )
+    kinds = own.get("layer_types") or ["sliding_attention"] * layers
+    activation = next((key for key in own if key in ("hidden_act", "hidden_activation")), None)
+    values = {
+        "vocab": config.vocab_size,
+        "hidden": config.hidden_size,
+        "ffn": own.get("intermediate_size"),
+        "layers": layers,
+        "heads": heads,
+        "kv_heads": own.get("num_key_value_heads") or heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "tied": bool(own.get("tie_word_embeddings")),
+        "qkv_bias": bool(own.get("attention_bias")),
+        "output_bias": bool(own.get("attention_bias")),
+        "mlp_bias": bool(own.get("mlp_bias")),
+        "qk_norm": False,
+        "norm_eps": own.get("rms_norm_eps"),
+        "windows": tuple(
+            own.get("sliding_window") if kind == "sliding_attention" else None for kind in kinds
+        ),
+        "dropout": own.get("attention_dropout") or 0.0,
+        "init": Init(scale=config.initializer_range),
+        "activation": own[activation] if activation else "silu",
+        "balance_weight": own.get("router_aux_loss_coef") or 0.0,
+    }
+    spec = Spec(**values | changes)
+    if spec.heads % spec.kv_heads:
         divisors = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
-        raise _refusal("num_key_value_heads", config, f"a divisor of the {heads} heads: {divisors}")
-    if not -config.vocab_size <= (config.pad_token_id or 0) < config.vocab_size:
-        raise _refusal("pad_token_id", config, f"null or an id below {config.vocab_size}")
-    if config.head_dim % 2:
-        raise _refusal("head_dim", config, "an even number, as RoPE turns pairs")
-    if config.hidden_act not in ("silu", "swish"):
-        raise _refusal("hidden_act", config, "'silu'")
-    if not 0 <= config.attention_dropout < 1:
-        raise _refusal("attention_dropout", config, "at least 0 and less than 1")
+        raise refusal(config, "num_key_value_heads", f"a divisor of the {heads} heads: {divisors}")
+    if not -spec.vocab <= (config.pad_token_id or 0) < spec.vocab:
+        raise refusal(config, "pad_token_id", f"null or an id below {spec.vocab}")
+    if spec.head_dim % 2:
+        raise LightronError(f"model.config.head_dim: found {spec.head_dim}, but RoPE turns pairs.")
+    if not 0 <= spec.dropout < 1:
+        raise refusal(config, "attention_dropout", "at least 0 and less than 1")
+    if spec.sparse_layers and not 1 <= spec.top_k <= spec.experts:
+        raise LightronError(
+            f"model.config: each token takes {spec.top_k} experts, but must take 1 to the "
+            f"{spec.experts} that there are."
+        )
+    if spec.activation not in ACTIVATIONS:
+        raise Unsupported(f"model.config: the activation {spec.activation!r} is not built in.")
+    rope = own.get("rope_parameters") or {}
+    # Unless a family reads the factor, plain RoPE turns whole heads whatever it says.
+    is_partial = rope.get("partial_rotary_factor", 1) != 1 and rope.get("rope_type") != "default"
+    if is_partial and "rotary_share" not in changes:
+        raise refusal(config, "rope_parameters", "no partial_rotary_factor")
     if own.get("router_jitter_noise"):
-        raise _refusal("router_jitter_noise", config, "0, as routing has no noise here")
-    if set(own.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
-        raise _refusal("layer_types", config, "full_attention and sliding_attention")
-    rope = config.rope_parameters
-    if rope["rope_type"] not in ROPE_TYPES:
-        raise _refusal("rope_parameters", config, f"a rope_type among {', '.join(ROPE_TYPES)}")
-    # transformers' plain RoPE turns whole heads in these families, whatever the factor says.
-    if rope.get("partial_rotary_factor", 1) != 1 and rope["rope_type"] != "default":
-        raise _refusal("rope_parameters", config, "no partial_rotary_factor")
+        raise Unsupported.key(config, "router_jitter_noise", "0, as routing has no noise here")
+    if own.get("use_bidirectional_attention") in (True, "all"):
+        raise refusal(config, "use_bidirectional_attention", "false, or it would see its targets")
+    if set(kinds) - {"full_attention", "sliding_attention"} and "windows" not in changes:
+        raise refusal(config, "layer_types", "full_attention and sliding_attention")
+    return spec
 
 
-def check_rope_keys(config: Any, given: dict[str, Any]) -> None:
-    """A user's key without effect is a mistake. One in a model's own file is not."""
-    known = {*_ROPE_KEYS["default"], *_ROPE_KEYS.get(config.rope_parameters["rope_type"], given)}
-    if given.get("partial_rotary_factor", 1) != 1:
-        raise _refusal("rope_parameters", config, "no partial_rotary_factor")
-    if unknown := set(given) - known:
-        raise _refusal("rope_parameters", config, f"no {min(unknown)} with this rope_type")
-
-
-_ORIGINAL = "original_max_position_embeddings"
-_ROPE_KEYS = {
-    "default": ("rope_type", "type", "rope_theta", "partial_rotary_factor"),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
-    "yarn": (
-        *("factor", "attention_factor", "beta_fast", "beta_slow"),
-        *("mscale", "mscale_all_dim", "truncate", _ORIGINAL),
-    ),
-}
+def _check_sizes(config: Any, values: dict[str, Any]) -> None:
+    sizes = "hidden_size", "intermediate_size", "vocab_size", "moe_intermediate_size"
+    for key, value in values.items():
+        is_count = key.endswith(("_heads", "_dim", "_step")) or key == "num_hidden_layers"
+        if (is_count or key in sizes) and isinstance(value, int) and value < 1:
+            raise refusal(config, key, "1 or more")
+    uses_window = "sliding_attention" in (values.get("layer_types") or ["sliding_attention"])
+    if uses_window and isinstance(window := values.get("sliding_window"), int) and window < 1:
+        raise refusal(config, "sliding_window", "1 or more")

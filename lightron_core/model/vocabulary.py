@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightron_core.model.base import at_least_fp32
-from lightron_core.model.linear import add_product, bypasses_autograd, gradient_of
-from lightron_core.model.parameters import Init, declare
+from lightron_core.engine.gradients import gradient_of
+from lightron_core.model.linear import add_product, bypasses_autograd
+from lightron_core.model.precision import at_least_fp32
+from lightron_core.parameters import Init, declare
 
 
 class _Lookup(torch.autograd.Function):
@@ -30,7 +31,7 @@ class _Lookup(torch.autograd.Function):
         return None, None
 
 
-def _localise(ids: Tensor, start: int, size: int) -> tuple[Tensor, Tensor]:
+def localise(ids: Tensor, start: int, size: int) -> tuple[Tensor, Tensor]:
     """Indices into a slice of the vocabulary, and which of them are really in it."""
     local = ids - start
     return local.clamp(0, size - 1), (local >= 0) & (local < size)
@@ -43,17 +44,25 @@ class Embedding(nn.Module):
         super().__init__()
         declare(self, "weight", [("vocab", vocab), ("hidden", hidden)], init)
         self.vocab, self.vocab_start = vocab, 0
+        self.scale = 1.0
         # As in transformers, looking up `pad_token_id` gives its row no gradient.
         self.frozen_id = None if frozen_id is None else frozen_id % vocab
 
     def forward(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         weight = self.weight
-        local, here = _localise(ids, self.vocab_start, len(weight))
+        local, here = localise(ids, self.vocab_start, len(weight))
         direct = bypasses_autograd(weight) and weight.dtype == at_least_fp32(weight.dtype)
         vectors = (_Lookup.apply(weight, local) if direct else F.embedding(local, weight)).to(dtype)
+        if self.scale != 1:
+            vectors = vectors * self.scale
         if self.frozen_id is not None:
             vectors = torch.where((ids == self.frozen_id)[..., None], vectors.detach(), vectors)
         return vectors * here[..., None] if len(weight) < self.vocab else vectors
+
+
+def piece_size(dtype: torch.dtype) -> int:
+    """The most tokens whose logits exist at once."""
+    return 2048 if dtype == torch.bfloat16 else 512
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -64,7 +73,7 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, head: "Head", tokens: int, grad: bool
     ) -> Tensor:
         exact = at_least_fp32(x.dtype)
-        pieces = math.ceil(tokens / (2048 if x.dtype == torch.bfloat16 else 512))
+        pieces = math.ceil(tokens / piece_size(x.dtype))
         size, matrix = math.ceil(tokens / pieces), weight.to(x.dtype)
         x_gradient, weight_gradient = torch.empty_like(x), None
         buffer = x.new_empty(math.ceil(len(x) / pieces), len(matrix))
@@ -73,9 +82,11 @@ class _CrossEntropy(torch.autograd.Function):
             *(each.tensor_split(pieces) for each in (x, x_gradient, targets)), strict=True
         ):
             logits = torch.mm(rows, matrix.T, out=buffer[: len(rows)])
+            slopes = head.apply_cap(logits)
             piece_loss, errors = head.score(logits, wanted, size, grad)
             loss += piece_loss
             if errors is not None:
+                errors = errors if slopes is None else errors.mul_(slopes)
                 torch.mm(errors, matrix, out=row_gradients)
                 if weight.requires_grad:
                     weight_gradient = add_product(weight_gradient, errors.T, rows, exact)
@@ -107,21 +118,41 @@ class Head(nn.Module):
         if init:
             declare(self, "weight", [("vocab", vocab), ("hidden", hidden)], init)
         self.vocab_start = 0
+        self.cap: float | None = None
+        """Logits become cap * tanh(logits / cap)."""
         self.combine: Callable[[Tensor], Tensor] = lambda both: both
         """From this slice's [tokens, (log-sum-exp, target logit)] to the whole vocabulary's."""
 
-    def forward(self, x: Tensor, targets: Tensor, scored: Tensor, tied: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        targets: Tensor,
+        scored: Tensor,
+        tied: Tensor | None,
+        read: Callable[[Tensor, Tensor, Tensor], Any] | None = None,
+    ) -> Any:
+        """The loss or else `read(x, weight, targets)`, for the tokens `scored` alone."""
         x, targets, tokens = x.flatten(0, 1), targets.flatten(), targets.numel()
         if len(scored) < tokens:
             x, targets = x.index_select(0, scored), targets[scored]
         weight = self.weight if tied is None else tied
+        if read:
+            return read(x, weight, targets)
         return _CrossEntropy.apply(x, weight, targets, self, tokens, torch.is_grad_enabled())
+
+    def apply_cap(self, logits: Tensor) -> Tensor | None:
+        """Caps `logits` in place, and returns the slope at each."""
+        if not self.cap:
+            return None
+        slopes = logits.div_(self.cap).tanh_().square().neg_().add_(1)
+        logits.mul_(self.cap)
+        return slopes
 
     def score(
         self, logits: Tensor, targets: Tensor, size: int, grad: bool
     ) -> tuple[Tensor, Tensor | None]:
         """The loss of at most `size` tokens and, with `grad`, its gradient. Overwrites `logits`."""
-        local, here = _localise(targets[:, None], self.vocab_start, logits.shape[1])
+        local, here = localise(targets[:, None], self.vocab_start, logits.shape[1])
         exact = logits.to(at_least_fp32(logits.dtype))
         peak, picked = exact.amax(1, keepdim=True), exact.gather(1, local)
         odds = exact.sub_(peak).exp_()

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightron_core.engine.protocols import Chunk
 from lightron_core.engine.step import Part, Step
-from lightron_core.model.base import Chunk
 from lightron_core.plan.meter import Meter
 
 

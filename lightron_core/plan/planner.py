@@ -7,8 +7,8 @@ from typing import Any
 
 from lightron_core.config import Config
 from lightron_core.errors import LightronError
+from lightron_core.loading.source import resolve_model
 from lightron_core.model.decoder import Decoder
-from lightron_core.model.source import resolve_model
 from lightron_core.plan.machines import Machine
 from lightron_core.plan.rehearsal import Figures, rehearse
 from lightron_core.run.capacity import check_batch

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightron_core.batches import Row
 from lightron_core.config import Config
 from lightron_core.engine.group import Handle, Request
 from lightron_core.engine.hookspecs import hookimpl
@@ -16,11 +17,13 @@ from lightron_core.engine.messages import read_header
 from lightron_core.engine.plugin import Plugin
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.step import Step
-from lightron_core.engine.trainer import Trainer
-from lightron_core.model.source import ModelSource
+from lightron_core.loading.source import ModelSource
+from lightron_core.model.base import Model
 from lightron_core.plan.abridged import AbridgedStep, CannotAbridge
 from lightron_core.plan.meter import Meter
+from lightron_core.run.assembly import assemble
 from lightron_core.run.preflight import pretend_rank
+from lightron_core.run.second_model import attach_second, resolve_second
 
 
 @dataclass
@@ -68,6 +71,11 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
+def _full_row(model: Model, length: int) -> Row:
+    row = {name: np.zeros(length) for name in ("input_ids", "targets", *model.extra_fields)}
+    return row | {"positions": np.arange(length)}
+
+
 def rehearse(
     config: Config, source: ModelSource, rank: int, ranks: int, headers: dict[int, Tensor]
 ) -> Figures:
@@ -87,19 +95,17 @@ def _rehearse(
     abridged: bool,
 ) -> Figures:
     network, meter = _SilentNetwork(headers), Meter()
-    length = config.training.seq_length
-    row = {
-        "input_ids": np.zeros(length),
-        "targets": np.zeros(length),
-        "positions": np.arange(length),
-    }
     with pretend_rank(rank, ranks), torch.compiler.set_stance("force_eager"):
-        trainer = Trainer(config, source, torch.device("cpu"), stack=Stack(config.plugins, network))
-        ledger = trainer.ctx.ledger
+        trainer = assemble(
+            config, source, torch.device("cpu"), stack=Stack(config.plugins, network)
+        )
+        second = attach_second(trainer, resolve_second(trainer, source), None, network)
+        ledger, row = trainer.ctx.ledger, _full_row(trainer.model, config.training.seq_length)
         parts = trainer.deal(range(config.training.global_batch_size))
         step = trainer.start_step(1, [[row] * len(part) for part in parts], training=True)
         with meter:
-            trainer.allocate()
+            for each in filter(None, (trainer, second)):
+                each.allocate()
             moments = [
                 m for entry in ledger.trained() for m in trainer.optimizer.moments(entry).values()
             ]
@@ -107,9 +113,8 @@ def _rehearse(
             step = AbridgedStep(meter, network.traffic, *same) if abridged else Step(*same)
             trainer.run_passes(step)
             trainer.sum_figures(step, stop=False)
-    weights, gradients = (
-        _bytes(e.tensor for e in each) for each in (ledger.held(), ledger.trained())
-    )
+    held = [*ledger.held(), *(second.ctx.ledger.held() if second else ())]
+    weights, gradients = (_bytes(e.tensor for e in each) for each in (held, ledger.trained()))
     counted = network.traffic, network.groups
     if trainer.ctx.offloads_state and config.training.device != "cpu":
         # Gradients go too, but not all may exist at the peak, so they stay counted.

@@ -7,13 +7,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from lightron_core.config import Config
 from lightron_core.engine.stack import Stack, changes_model
 from lightron_core.errors import LightronError
-from lightron_core.model.source import ModelSource, resolve_model
-from lightron_core.model.spec import FAMILIES, Spec, read_spec
+from lightron_core.loading.source import resolve_model
+from lightron_core.model.decoder import Decoder
+from lightron_core.model.spec import Spec
 from lightron_core.plan.machines import Machine
 from lightron_core.plan.planner import RESERVE, for_planning, make_plan, step_seconds
 from lightron_core.run.preflight import dry_run
@@ -48,6 +50,14 @@ class Candidate:
         ]
 
 
+class _Sizes(NamedTuple):
+    spec: Spec
+    dense: float
+    experts: float
+    """The weights of an average layer, outside its experts and in them."""
+    flops: float
+
+
 def _divisors(number: int) -> list[int]:
     return [n for n in range(1, number + 1) if number % n == 0]
 
@@ -66,28 +76,27 @@ def _candidates(spec: Spec, config: Config, ranks: int, machine: Machine) -> Ite
 
 
 def _estimate(
-    c: Candidate, spec: Spec, config: Config, machine: Machine, width: int, trained: float
+    c: Candidate, sizes: _Sizes, config: Config, machine: Machine, width: int, trained: float
 ) -> tuple[float, float]:
     """Seconds for a step, and bytes on the fullest rank.
 
     `width` is the bytes of an activation, and `trained` the share of the weights that learn.
     """
-    length, sharers = config.training.seq_length, c.shards * c.copies
+    spec, length, sharers = sizes.spec, config.training.seq_length, c.shards * c.copies
     rows = math.ceil(config.training.global_batch_size / sharers)
     micro_batches, layers = math.ceil(rows / c.micro_batch_size), math.ceil(spec.layers / c.pp)
     tokens, passes = c.micro_batch_size * length / c.cp, 3 if c.recompute else 2
     sparse = len(spec.sparse_layers) / spec.layers
     ffn = sparse * spec.expert_ffn * spec.top_k + (1 - sparse) * spec.ffn
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
-    dense = spec.hidden * (attention + (1 - sparse) * 3 * spec.ffn) / c.tp
-    experts = sparse * 3 * spec.hidden * spec.expert_ffn * spec.experts / c.tp / c.ep
+    dense, experts = sizes.dense / c.tp, sizes.experts / c.tp / c.ep
     table = spec.vocab * spec.hidden / c.tp
     shared = layers * dense + table * (1 if spec.tied or c.pp > 1 else 2)
 
     group = c.shards * c.cp
     expert_group = group // math.gcd(group, c.ep)
     weights = shared / group + layers * experts / expert_group
-    state = (4 + 12 * trained) * weights
+    state = (max(2, width) * (1 - trained) + 16 * trained) * weights
     # A layer keeps both gathered inputs whole, and its share of all else.
     kept = (
         2 * spec.hidden * (1 + sparse * spec.top_k) + (2 * spec.hidden + attention + 4 * ffn) / c.tp
@@ -120,30 +129,30 @@ def _estimate(
         (sharded * (2 * width + 4 * trained) * micro_batches, crosses(c.tp, group), "parameter"),
         (8 * trained * weights * share(c.copies), crosses(c.tp, group, c.copies), "gradient"),
     ]
-    layer_flops = sum(spec.layer_flops(i, length) for i in range(spec.layers))
+    layer_flops = sizes.flops - spec.head_flops
     flops = (layer_flops * (1 + c.recompute / 3) + spec.head_flops) * rows * length
     idle = (c.pp - 1) / (micro_batches + c.pp - 1)
     return step_seconds(flops / (c.tp * c.cp * c.pp), idle, transfers, machine), memory
-
-
-def _trained_share(alone: Config, source: ModelSource) -> float:
-    ledger = dry_run(alone, source, 1).ctx.ledger
-    return sum(e.box.numel for e in ledger.trained()) / sum(e.box.numel for e in ledger)
 
 
 def search(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
     """The stacks that fit, fastest first, and the plan of the first."""
     config = for_planning(config)
     source = resolve_model(config.model)
-    if source.config.model_type not in FAMILIES:
-        raise LightronError(f"--search knows the families {', '.join(FAMILIES)}, and no other.")
-    spec, width = read_spec(source.config), {"bf16": 2, "fp64": 8}.get(config.training.precision, 4)
+    width = {"bf16": 2, "fp64": 8}.get(config.training.precision, 4)
     given = Stack(config.plugins)
     before = given.choices(changes_model)
     after = given.choices(lambda p: p.name not in _SEARCHED and not changes_model(p))
-    trained = _trained_share(config.changed(plugins=before, mesh_order=None), source)
+    alone = dry_run(config.changed(plugins=before, mesh_order=None), source, 1)
+    if not isinstance(model := alone.model, Decoder):
+        raise LightronError("--search knows the families that `lightron plugins` lists, no other.")
+    ledger, spec = alone.ctx.ledger, model.spec
+    trained = sum(e.box.numel for e in ledger.trained()) / sum(e.box.numel for e in ledger)
+    length = config.training.seq_length
+    dense, experts = map(fmean, zip(*model.layer_weights, strict=True))
+    sizes = _Sizes(spec, dense, experts, model.flops_per_token(length))
     scored = [
-        (_estimate(c, spec, config, machine, width, trained), c)
+        (_estimate(c, sizes, config, machine, width, trained), c)
         for c in _candidates(spec, config, ranks, machine)
     ]
     fitting = sorted(

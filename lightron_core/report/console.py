@@ -86,7 +86,12 @@ def fact_in_words(value: float | str) -> str:
 
 
 def evaluation_line(line: dict[str, Any]) -> str:
+    others = {
+        k.removeprefix("eval_"): v for k, v in line.items() if k not in ("step", "eval_tokens")
+    }
+    figures = (
+        f"{name} {value:,.{2 if name == 'perplexity' else 4}f}" for name, value in others.items()
+    )
     return (
-        f"eval after step {line['step']}  loss {line['eval_loss']:.4f}  "
-        f"perplexity {line['eval_perplexity']:,.2f}  on {line['eval_tokens']:,} tokens"
+        f"eval after step {line['step']}  {'  '.join(figures)}  on {line['eval_tokens']:,} tokens"
     )

@@ -31,10 +31,15 @@ def _texts(output_dir: Path) -> list[bytes]:
     )
 
 
+def read_metrics(output_dir: Path) -> list[Line]:
+    return list(filter(None, map(_parsed, _texts(output_dir))))
+
+
 def has_evaluation(output_dir: Path, step: int) -> bool:
     with suppress(OSError):
-        lines = filter(None, map(_parsed, _texts(output_dir)))
-        return any("eval_loss" in line and line.get("step") == step for line in lines)
+        return any(
+            "eval_loss" in line and line["step"] == step for line in read_metrics(output_dir)
+        )
     return False
 
 

@@ -13,6 +13,7 @@ import torch
 from lightron_core.config import Config
 from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError, counted, size_in_words
+from lightron_core.model.base import Model
 
 _BYTES_A_RANK = 16 << 20
 _FILES_A_RANK = 3
@@ -56,11 +57,11 @@ def check_batch(config: Config, machines: int, local_ranks: int, row_length: flo
 
 
 def check_model(
-    trainer: Trainer, device: torch.device, local_ranks: int, row_length: float
+    trainer: Trainer[Model], device: torch.device, local_ranks: int, row_length: float
 ) -> None:
-    """Weights, gradients, optimizer state and one micro-batch's activations."""
+    """Weights, gradients, the least optimizer state, and one micro-batch's activations."""
     ctx, training = trainer.ctx, trainer.ctx.config.training
-    copies = {entry: 4 if entry.trainable else 1 for entry in ctx.ledger.held()}
+    copies = {entry: 3 if entry.trainable else 1 for entry in ctx.ledger.held()}
     state = sum(e.box.numel * e.parameter.element_size() * n for e, n in copies.items())
     sharers = len(ctx.mesh.ranks(ctx.mesh.splitting("rows")))
     rows = min(training.micro_batch_size, math.ceil(training.global_batch_size / sharers))

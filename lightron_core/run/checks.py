@@ -11,11 +11,11 @@ import torch
 from filelock import FileLock, Timeout
 
 from lightron_core.checkpoint.folder import CheckpointFolder
-from lightron_core.checkpoint.resuming import differences
 from lightron_core.config import Config
 from lightron_core.engine.ledger import Ledger
 from lightron_core.engine.stack import Stack
 from lightron_core.errors import LightronError
+from lightron_core.run.resuming import differences
 from lightron_core.run.world import World
 from lightron_core.version import __version__
 

@@ -1,18 +1,21 @@
 """Text from a run or a model. transformers does the work, with its KV cache."""
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from lightron_core.checkpoint.export import export_run
 from lightron_core.checkpoint.folder import checkpoint_in
+from lightron_core.config import Config
 from lightron_core.data.chat.renderer import ChatRenderer
-from lightron_core.data.tokenizer import Tokenizer
 from lightron_core.errors import LightronError, first_line
+from lightron_core.loading.hub import WEIGHT_FILES, Hub, small_files
+from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.model.foreign import position_limit
 from lightron_core.model.gpu import has_bf16
-from lightron_core.model.hub import WEIGHT_FILES, Hub, small_files
+from lightron_core.report.console import Console
+from lightron_core.run.exporting import export_run
 
 
 def generate(
@@ -24,6 +27,8 @@ def generate(
     temperature: float = 0.0,
     seed: int = 0,
     trust_remote_code: bool = False,
+    system: str | None = None,
+    trusted: Sequence[str] = (),
 ) -> str:
     """The continuation of `prompt` or, through a chat template, the answer to it."""
     import transformers
@@ -33,7 +38,7 @@ def generate(
         arguments = {}
         if checkpoint := checkpoint_in(Path(name).expanduser()):
             arguments = checkpoint.manifest["config"]["dataset"].get("chat_template_kwargs", {})
-            export_run(Path(name).expanduser(), folder := Path(scratch) / "model")
+            export_run(Path(name).expanduser(), folder := Path(scratch) / "model", trusted=trusted)
         else:
             folder = Hub().fetch(name, [*small_files(trust_remote_code), *WEIGHT_FILES], "model")
         if not any(folder.glob("tokenizer*")):
@@ -42,7 +47,16 @@ def generate(
         on_gpu = torch.cuda.is_available()
         device = torch.device("cuda" if on_gpu else "cpu")
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(
+            config = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=trust_remote_code
+            )
+            has_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            loader = (
+                transformers.AutoModelForImageTextToText
+                if has_tower
+                else transformers.AutoModelForCausalLM
+            )
+            model = loader.from_pretrained(
                 folder,
                 dtype=torch.bfloat16 if has_bf16(device) else torch.float32,
                 use_safetensors=True,
@@ -52,11 +66,14 @@ def generate(
         except (OSError, ValueError) as error:
             raise LightronError(f"transformers cannot load {name}: {first_line(error)}") from None
 
-        if chat and not tokenizer.chat_template:
-            raise LightronError(f"--chat: {name} has no chat template.")
+        if system and chat is False:
+            raise LightronError("--system: a system prompt needs the chat template.")
+        if (chat or system) and not tokenizer.chat_template:
+            raise LightronError(f"{'--chat' if chat else '--system'}: {name} has no chat template.")
         if tokenizer.chat_template and chat is not False:
             _ = ChatRenderer(tokenizer, None, {}).habits  # refuses a template that never ends
-            question = [{"role": "user", "content": prompt}]
+            opening = [{"role": "system", "content": system}] if system else []
+            question = [*opening, {"role": "user", "content": prompt}]
             ids = tokenizer.apply_chat_template(
                 question, add_generation_prompt=True, return_dict=False, **arguments
             )
@@ -78,3 +95,17 @@ def generate(
             **({"temperature": temperature} if temperature else {}),
         )
     return str(tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True))
+
+
+def show_sample(config: Config, is_question: bool, console: Console) -> None:
+    """`logging.sample`, continued or answered by the run's newest checkpoint."""
+    prompt = str(config.logging.sample)
+    text = generate(
+        str(config.output_dir),
+        prompt,
+        chat=None if is_question else False,
+        temperature=0.7,
+        trust_remote_code=config.model.trust_remote_code,
+        trusted=[choice.name for choice in config.plugins],
+    )
+    console.say("\nA sample of the model's text:\n\n", prompt, "\n" if is_question else "", text)

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from lightron_core.checkpoint.resuming import hub_of_run, resolve_run_model
 from lightron_core.config import Config
 from lightron_core.data.corpus import Corpus
 from lightron_core.errors import counted
-from lightron_core.model.weights import FirstWeights
+from lightron_core.loading.weights import FirstWeights
 from lightron_core.report.console import Console
 from lightron_core.run import loop
 from lightron_core.run.capacity import check_batch, check_rank_count
 from lightron_core.run.launch import run_ranks
 from lightron_core.run.preflight import default_ranks, dry_run
+from lightron_core.run.resuming import hub_of_run, resolve_run_model
+from lightron_core.run.second_model import resolve_second
 
 
 def train(config: Config, ranks: int | None = None) -> int:
@@ -33,6 +34,7 @@ def _checked(config: Config, ranks: int | None) -> int:
     with console.tokenising() as progress:
         Corpus(config, source, progress)
     FirstWeights(source, trainer.model, trainer.ctx)
+    resolve_second(trainer, source)
     advice = "; --ranks N starts more" if not ranks and count == 1 and trainer.ctx.mesh.axes else ""
     console.status(f"Starting {counted(count, 'rank')}{advice}...")
     return count

@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lightron_core.errors import LightronError
@@ -70,7 +71,8 @@ def run_ranks(function: Callable[..., Any], ranks: int, *arguments: Any) -> list
                 target=_rank_main,
                 args=(_environment(rank, ranks), stop_signals(), port, job, theirs),
             )
-            process.start()
+            with _main_hidden_unless_needed(job):
+                process.start()
             theirs.close()
             processes.append(process)
             pipes.append(ours)
@@ -87,6 +89,18 @@ def run_ranks(function: Callable[..., Any], ranks: int, *arguments: Any) -> list
     if results is not None:
         return results
     raise _failure(statuses, store.get(FAILURE) if store.check([FAILURE]) else None)
+
+
+@contextmanager
+def _main_hidden_unless_needed(job: bytes) -> Iterator[None]:
+    """multiprocessing runs the main script again in each rank, which needs a `__main__` guard."""
+    main = sys.modules["__main__"]
+    if b"__main__" not in job:
+        sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _environment(rank: int, ranks: int) -> dict[str, str]:

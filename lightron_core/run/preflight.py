@@ -1,5 +1,6 @@
 """Applies a whole stack in this one process, so that mistakes show before any rank starts."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,10 @@ import torch.distributed as dist
 from lightron_core.config import Config
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import Trainer, declare_layout
-from lightron_core.model.source import ModelSource
+from lightron_core.errors import LightronError
+from lightron_core.loading.source import ModelSource
+from lightron_core.model.base import Model
+from lightron_core.run.assembly import assemble
 
 
 @contextmanager
@@ -17,17 +21,23 @@ def pretend_rank(rank: int, ranks: int) -> Iterator[None]:
     """Be one rank of many, on a backend that sends nothing."""
     import torch.testing._internal.distributed.fake_pg as fake
 
+    if dist.is_initialized():
+        raise LightronError(
+            "this starts ranks of its own, so it cannot run within an Engine or a process group."
+        )
+    hook = sys.excepthook  # torch wraps it for each group
     dist.init_process_group("fake", store=fake.FakeStore(), rank=rank, world_size=ranks)
     try:
         yield
     finally:
         dist.destroy_process_group()
+        sys.excepthook = hook
 
 
-def dry_run(config: Config, source: ModelSource, ranks: int) -> Trainer:
+def dry_run(config: Config, source: ModelSource, ranks: int) -> Trainer[Model]:
     """The first rank's trainer, still on the meta device."""
     with pretend_rank(0, ranks):
-        return Trainer(config, source, torch.device("cpu"))
+        return assemble(config, source, torch.device("cpu"))
 
 
 def default_ranks(config: Config) -> int:

@@ -3,31 +3,33 @@
 import json
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from lightron_core.checkpoint.resuming import (
-    TOKEN_RULES,
-    find_checkpoint,
-    hub_of_run,
-    resolve_run_model,
-)
+import torch.distributed as dist
+
+from lightron_core.batches import Row
+from lightron_core.checkpoint.origin import Origin
 from lightron_core.checkpoint.state import restore
 from lightron_core.config import Config
+from lightron_core.config.schema import ModelOptions
 from lightron_core.data.corpus import Corpus, CorpusFacts, evaluation_sources, training_sources
 from lightron_core.data.feed import Rows
 from lightron_core.data.sources import pin_commits
-from lightron_core.engine.batch import Row
+from lightron_core.engine.plugin import Plugin
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import Trainer
-from lightron_core.errors import LightronError
-from lightron_core.model.hub import Hub
-from lightron_core.model.source import ModelSource
-from lightron_core.model.weights import FirstWeights
+from lightron_core.loading.source import ModelSource
+from lightron_core.loading.weights import FirstWeights
+from lightron_core.model.base import Model
 from lightron_core.report.console import Console
+from lightron_core.run.assembly import assemble
 from lightron_core.run.capacity import check_batch, check_model
 from lightron_core.run.checks import check_ranks_agree, code_versions
+from lightron_core.run.resuming import TOKEN_RULES, find_checkpoint, hub_of_run, resolve_run_model
+from lightron_core.run.second_model import attach_second, resolve_second
 from lightron_core.run.world import World
 
+T = TypeVar("T")
 # Keys of transformers' config that do not change what is trained.
 _INCIDENTAL = {
     "_name_or_path",
@@ -41,77 +43,106 @@ _INCIDENTAL = {
 
 
 class Session:
-    def __init__(self, world: World, config: Config) -> None:
+    def __init__(self, world: World, config: Config, teacher: ModelOptions | None = None) -> None:
+        """`teacher` stands in for the model that the objective names."""
         self.world, self.config = world, config
         self.console = Console(silent=world.rank > 0)
         world.watchdog.timeout = config.training.hang_timeout
         self._long_task = world.watchdog.long_task
-        device = world.connect(config.training.device)
+        is_joined = dist.is_initialized()
+        device, store = world.connect(config.training.device), None if is_joined else world.store
         check_ranks_agree(world, "configs", config.model_dump(mode="json"))
         stack = Stack(config.plugins)
         check_ranks_agree(world, "code", code_versions(stack))
         self._machines = math.ceil(world.size / world.local_size)
         check_batch(config, self._machines, world.local_size)
-        self.source = self._resolve_model()
-        self.trainer = Trainer(config, self.source, device, world.store, stack)
+
+        self._hub = hub_of_run(config)
+        self.source = self._first_rank_first(lambda: resolve_run_model(config, self._hub))
+        self.trainer = assemble(config, self.source, device, store, stack)
         self.ctx = self.trainer.ctx
         check_model(self.trainer, device, world.local_size, row_length=1)
-        with self._long_task():
-            self._first_weights = FirstWeights(self.source, self.trainer.model, self.ctx)
+        other = self._first_rank_first(lambda: resolve_second(self.trainer, self.source, teacher))
+        second = attach_second(self.trainer, other, store)
+        # A reference is part of the run's state. A teacher is read from its own files each time.
+        self.saved = [self.trainer, *([second] if second and other is self.source else [])]
+        self._weights = {self.trainer: self._open_weights(self.trainer, self.source)}
+        if second and other:
+            self._weights[second] = self._open_weights(second, other)
+        self.origin = self._weights[self.trainer].origin
+        self.notes = self._weights[self.trainer].notes
         self._corpus: Corpus | None = None
+        self.data: CorpusFacts | None = None
+        self.identity = self._identity()
 
-    def _resolve_model(self) -> ModelSource:
-        """The first rank asks the hub for the model's commits, and the others keep to them."""
-        source = None
-        if self.world.rank == 0:
-            with self._long_task():
-                source = resolve_run_model(self.config, hub_of_run(self.config))
-        commits = self.world.gather(source and source.hub.commits)[0]
+    def _first_rank_first(self, ask: Callable[[], T]) -> T:
+        """The first rank asks the hub what names stand for, and the others keep to that."""
         with self._long_task():
-            return source or resolve_run_model(self.config, Hub(commits))
+            answers = [ask()] if self.world.rank == 0 else []
+        self._hub.commits |= self.world.gather(self._hub.commits)[0]
+        with self._long_task():
+            return answers[0] if answers else ask()
 
-    def load_data(self) -> None:
-        config, world, hub = self.config, self.world, self.source.hub
-        if world.rank == 0:
+    def _open_weights(self, trainer: Trainer[Model], source: ModelSource) -> FirstWeights:
+        with self._long_task():
+            return FirstWeights(source, trainer.model, trainer.ctx)
+
+    def load_data(self) -> CorpusFacts:
+        config, world = self.config, self.world
+
+        def pin_all() -> None:
             evaluation = (("eval", source) for source in evaluation_sources(config))
-            with self._long_task():
-                for place, source in (*training_sources(config).items(), *evaluation):
-                    pin_commits(source, place, hub)
-        hub.commits |= world.gather(hub.commits)[0]
+            for place, source in (*training_sources(config).items(), *evaluation):
+                pin_commits(source, place, self._hub)
+
+        if config.dataset.is_given:
+            self._first_rank_first(pin_all if world.rank == 0 else lambda: None)
         if self.ctx.reads_data:
             with self._long_task(), self.console.tokenising() as progress:
                 self._corpus = Corpus(config, self.source, progress)
-        self.data: CorpusFacts = world.gather(self._corpus and self._corpus.facts)[0]
-        check_batch(config, self._machines, world.local_size, self.data.row_length)
-        check_model(self.trainer, self.ctx.device, world.local_size, self.data.row_length)
+        self.data = data = world.gather(self._corpus and self._corpus.facts)[0]
+        check_batch(config, self._machines, world.local_size, data.row_length)
+        check_model(self.trainer, self.ctx.device, world.local_size, data.row_length)
         self.identity = self._identity()
         check_ranks_agree(world, "models or data", self.identity if self._corpus else None)
+        return data
 
     def load_weights(self, tidy: bool) -> int:
         """From the newest checkpoint, whose step is returned, or else the first weights."""
-        warn = self.console.warn
-        reader = find_checkpoint(
-            self.world, self.config, self.identity, self.data.revised, warn, tidy
-        )
+        warn, revised = self.console.warn, self.data.revised if self.data else []
+        reader = find_checkpoint(self.world, self.config, self.identity, revised, warn, tidy)
         if reader is None:
             self.start_afresh()
             return 0
         self.identity["model"] = reader.checkpoint.manifest["identity"]["model"]
+        self.origin = Origin.of(reader.checkpoint) or self.origin
         with self._long_task():
-            self.trainer.allocate()
-            for note in restore(self.trainer, reader):
-                warn(note)
+            for trainer, first_weights in self._weights.items():
+                trainer.allocate()
+                if trainer not in self.saved:
+                    first_weights.fill(self.config.training.seed)
+                for note in restore(trainer, reader) if trainer in self.saved else ():
+                    warn(note)
         return int(reader.checkpoint.manifest["step"])
 
     def start_afresh(self) -> None:
         with self._long_task():
-            self.trainer.allocate()
-            self._first_weights.fill(self.config.training.seed)
+            for trainer, first_weights in self._weights.items():
+                trainer.allocate()
+                first_weights.fill(self.config.training.seed)
 
     def about(self) -> dict[str, Any]:
         """What each of the run's checkpoints says of it."""
-        commits = self.source.hub.commits
-        return {"identity": self.identity, "commits": commits, "token_rules": TOKEN_RULES}
+        stack, naming = self.ctx.stack, self.trainer.model.naming
+        choices = zip(stack.plugins, self.config.plugins, strict=True)
+        editors = [c.name for p, c in choices if type(p).edit_export is not Plugin.edit_export]
+        return {
+            "identity": self.identity,
+            "commits": self._hub.commits,
+            "token_rules": TOKEN_RULES,
+            "export_editors": editors,
+            "renamed": naming.renamed({e.name: e.shape for e in self.ctx.ledger}) if naming else {},
+        }
 
     def resolved_config(self) -> dict[str, Any]:
         """The config with its defaults, and with commits for the revisions of hub names."""
@@ -129,36 +160,11 @@ class Session:
             for part in self.trainer.deal(range((step - 1) * size, step * size))
         ]
 
-    def evaluate(self, step: int, stops: Callable[[], bool] = lambda: False) -> dict[str, Any]:
-        """The loss over all evaluation rows, each once, as a line of metrics.
-
-        It is empty if `stops` was true on some rank before the end.
-        """
-        rows, size = range(self.data.eval_rows), self.config.training.global_batch_size
-        if not rows:
-            raise LightronError(
-                "eval: the config has no such section. Add `eval: {name: FILE}` or, to a run that "
-                "has not begun, `eval: {holdout: 0.05}`."
-            )
-        total, targets = 0.0, 0
-        for first in range(0, len(rows), size):
-            parts = self.trainer.deal(rows[first : first + size])
-            batches = [[self._readable().evaluation_row(index) for index in part] for part in parts]
-            work = self.trainer.start_step(step, batches, training=False)
-            self.trainer.run_passes(work)
-            totals = self.trainer.totals(work, stops())
-            if totals.stop and first + size < len(rows):
-                return {}
-            total += totals.loss * work.targets
-            targets += work.targets
-        loss = total / targets
-        perplexity = math.inf if loss > 700 else math.exp(loss)
-        return {
-            "step": step,
-            "eval_loss": loss,
-            "eval_perplexity": perplexity,
-            "eval_tokens": targets,
-        }
+    def evaluation_rows(self, places: range) -> Rows:
+        return [
+            list(map(self._readable().evaluation_row, part)) if part else []
+            for part in self.trainer.deal(places)
+        ]
 
     def _readable(self) -> Corpus:
         assert self._corpus, "rows are dealt only to ranks that read data"
@@ -168,14 +174,18 @@ class Session:
         """All that makes this run the run that it is."""
         config, data = self.config, self._corpus.facts if self._corpus else self.data
         model = {k: v for k, v in self.source.config.to_dict().items() if k not in _INCIDENTAL}
+        first_weights, *others = self._weights.items()
         identity = {
             "model": {
                 "config": model,
-                "first_weights": self._first_weights.fingerprint(),
+                "first_weights": first_weights[1].fingerprint(),
                 "router_bias_rate": config.model.router_bias_rate,
             },
             "plugins": self.ctx.stack.model_changes(),
-            "dataset": data.identity,
+            "objective": config.objective.name,
+            "optimizer": config.optimizer.name,
+            "teacher": next((w.fingerprint() for t, w in others if t not in self.saved), None),
+            "dataset": data.identity if data else {},
             "training": config.training.model_dump(
                 include={"seed", "global_batch_size", "seq_length"}
             ),

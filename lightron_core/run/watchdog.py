@@ -48,8 +48,9 @@ class Watchdog:
         self._ended = threading.Event()
         self.stopping = False
         self._thread = threading.Thread(target=self._watch, name="lightron-watchdog", daemon=True)
-        if size > 1:
-            self._thread.start()
+
+    def start(self) -> None:
+        self._thread.start()
 
     def watch_steps(self, ctx: Context) -> None:
         """Set-up is over, so from here on `ctx` says what this rank waits for."""

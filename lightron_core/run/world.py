@@ -27,6 +27,8 @@ class World:
     node: str
     store: dist.Store
     watchdog: Watchdog
+    owns_process: bool = True
+    """False in a user's own program, whose settings stay as they are."""
 
     def connect(self, device: str) -> torch.device:
         """Start torch.distributed. Host tensors always go through gloo, CUDA's through NCCL."""
@@ -38,18 +40,20 @@ class World:
                 f"{counted(self.local_size, 'rank')}. Set `training.device: cpu`"
                 f"{', or start fewer' if gpus else ''}."
             )
-        tune_process(self.local_size, uses_cuda)
-        if self.size > self.local_size:
-            choose_interface(self.store, self.rank, self.size)
+        if self.owns_process:
+            tune_process(self.local_size, uses_cuda)
         if uses_cuda:
             torch.cuda.set_device(self.local_rank)
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if uses_cuda else "gloo",
-            store=dist.PrefixStore("torch", self.store),
-            rank=self.rank,
-            world_size=self.size,
-            timeout=NEVER,
-        )
+        if not dist.is_initialized():
+            if self.size > self.local_size:
+                choose_interface(self.store, self.rank, self.size)
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if uses_cuda else "gloo",
+                store=dist.PrefixStore("torch", self.store),
+                rank=self.rank,
+                world_size=self.size,
+                timeout=NEVER,
+            )
         return torch.device("cuda", self.local_rank) if uses_cuda else torch.device("cpu")
 
     def gather(self, value: Any) -> list[Any]:
@@ -59,15 +63,18 @@ class World:
         return values
 
 
-def world_of(store: dist.Store, quiet: bool) -> World:
+def world_of(store: dist.Store, quiet: bool, owns_process: bool = True) -> World:
     """The world that torchrun's environment variables describe; without them, one process."""
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     node = os.environ.get("GROUP_RANK") or socket.gethostname()
-    return World(
-        rank, size, local_rank, local_size, node, store, Watchdog(store, rank, size, quiet)
-    )
+    if dist.is_initialized():
+        rank, size = dist.get_rank(), dist.get_world_size()
+    watchdog = Watchdog(store, rank, size, quiet)
+    if owns_process and size > 1:
+        watchdog.start()
+    return World(rank, size, local_rank, local_size, node, store, watchdog, owns_process)
 
 
 def torchrun_store(timeout: float) -> dist.Store:

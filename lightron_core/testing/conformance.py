@@ -1,4 +1,4 @@
-"""Puts a plugin through all that the law promises of it."""
+"""Puts a plugin, family, objective or optimizer through all that the law promises of it."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from lightron_core.checkpoint.export import export_run
 from lightron_core.config import Config
 from lightron_core.config.schema import PluginChoice
-from lightron_core.engine.discovery import find_plugin, installed
-from lightron_core.engine.stack import Stack, changes_model, instantiate, working_order
+from lightron_core.engine.stack import PLUGINS, Stack, changes_model, instantiate, working_order
 from lightron_core.errors import LightronError
-from lightron_core.model.source import resolve_model
+from lightron_core.loading.source import resolve_model
+from lightron_core.run.exporting import export_run
 from lightron_core.run.jobs import train
 from lightron_core.run.preflight import default_ranks, dry_run
+from lightron_core.testing.parity import assert_equal_to_transformers
 from lightron_core.testing.tiny import tiny_config
-from lightron_core.verify.verdict import Verdict, verify
+from lightron_core.verifying.verdict import Verdict, verify
 
 
 def assert_equal_to_one_process(config: Config, ranks: int | None = None, **how: Any) -> Verdict:
@@ -36,19 +36,17 @@ def in_working_order(choices: Sequence[Any]) -> list[Any]:
 
 
 def _bundled() -> Iterator[Any]:
-    for name, [entry, *_] in sorted(installed().items()):
-        if entry.dist and entry.dist.name == "lightron":
-            plugin = find_plugin(name).plugin
-            sized = {"size": 2} if "size" in plugin.options_model.model_fields else {}
-            yield {name: sized | dict(plugin.test_options)}
+    for name, plugin in PLUGINS.bundled().items():
+        sized = {"size": 2} if "size" in plugin.options_model.model_fields else {}
+        yield {name: sized | dict(plugin.test_options)}
 
 
-def _runnable(folder: Path, choices: list[Any]) -> Config:
+def _runnable(folder: Path, choices: list[Any], **changes: Any) -> Config:
     """The stack as it is or, if it needs ranks that split rows, with the first that has them."""
     refusal = None
     for extra in ([], *([choice] for choice in _bundled())):
         try:
-            config = tiny_config(folder, in_working_order([*choices, *extra]))
+            config = tiny_config(folder, in_working_order([*choices, *extra]), **changes)
             ctx = dry_run(config, resolve_model(config.model), default_ranks(config)).ctx
             if not extra or ctx.mesh.splitting("rows"):
                 return config
@@ -62,19 +60,39 @@ def check_plugin(choice: Any, companions: Sequence[Any] | None = None) -> list[s
 
     The companions are by default all bundled plugins. Returns why any of them were refused.
     """
-    refused = []
+    return _check([choice], companions)
+
+
+def check_family(model_type: str, companions: Sequence[Any] | None = None) -> list[str]:
+    """As `check_plugin`, for an installed family. Its export must also agree with transformers."""
+    with tempfile.TemporaryDirectory() as scratch:
+        assert_equal_to_transformers(tiny_config(Path(scratch), [], model_type))
+    return _check([], companions, family=model_type)
+
+
+def check_objective(choice: Any, companions: Sequence[Any] | None = None) -> list[str]:
+    """As `check_plugin`, for a config's `objective`."""
+    return _check([], companions, objective=choice)
+
+
+def check_optimizer(choice: Any, companions: Sequence[Any] | None = None) -> list[str]:
+    """As `check_plugin`, for a config's `optimizer`."""
+    return _check([], companions, optimizer=choice)
+
+
+def _check(choices: list[Any], companions: Sequence[Any] | None, **changes: Any) -> list[str]:
+    refused, stacks = [], []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        alone = _runnable(folder, [choice])
-        assert_equal_to_one_process(alone)
+        alone = _runnable(folder, choices, **changes)
         for companion in _bundled() if companions is None else companions:
             try:
-                pair = _runnable(folder, [choice, companion])
+                stacks.append(_runnable(folder, [*choices, companion], **changes))
             except LightronError as error:
                 refused.append(str(error))
-            else:
-                assert_equal_to_one_process(pair)
-        _check_resume(alone, folder)
+        for config in [alone, *stacks] if choices or not stacks else stacks:
+            assert_equal_to_one_process(config)
+        _check_resume(alone if choices else max([alone, *stacks], key=default_ranks), folder)
     return refused
 
 
@@ -86,7 +104,8 @@ def _check_resume(config: Config, folder: Path) -> None:
         for number, leg in enumerate(legs, 1):
             steps = {"total_steps": 3 * number // len(legs)}
             train(leg.changed(output_dir=folder / name, training=steps))
-        export_run(folder / name, folder / f"{name}-export", "float64")
+        trusted = [choice.name for choice in config.plugins]
+        export_run(folder / name, folder / f"{name}-export", "float64", trusted=trusted)
         return load_file(folder / f"{name}-export" / "model.safetensors")
 
     moved = weights_after("moved", [config, single, config])

@@ -2,11 +2,16 @@
 
 import json
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lightron_core.config import Config, parse_config
+from lightron_core.config.schema import PluginChoice
 from lightron_core.engine.trainer import Trainer
+from lightron_core.model.base import Model
+from lightron_core.model.family import FAMILIES
+from lightron_core.model.objective import OBJECTIVES, Objective
 from lightron_core.run.session import Session
 from lightron_core.run.world import World
 
@@ -21,12 +26,31 @@ _MODEL = {
     "tie_word_embeddings": True,
     "initializer_range": 0.2,
 }
-_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 7},
-    "mixtral": _EXPERTS,
-    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 11, "mlp_only_layers": [1]},
-}
+
+
+def _model(family: str, changes: dict[str, Any]) -> dict[str, Any]:
+    own = FAMILIES.find(family).component.test_config if family in FAMILIES.installed() else {}
+    values = {k: v for k, v in (_MODEL | own.get("text_config", own)).items() if v is not None}
+    if "text_config" in own:
+        return {"model_type": family, **own, "text_config": values | changes}
+    return {"model_type": family, **values, **changes}
+
+
+def _examples(objective: Objective) -> Iterator[dict[str, Any]]:
+    rng = random.Random(0)
+
+    def tokens(least: int, most: int) -> list[int]:
+        return [rng.randrange(53) for _ in range(rng.randint(least, most))]
+
+    for _ in range(60):
+        if objective.pairs:
+            yield {"prompt": tokens(1, 5), "chosen": tokens(1, 6), "rejected": tokens(1, 6)}
+            continue
+        ids = tokens(2, 30)
+        masked = rng.choice([0, rng.randrange(len(ids))])
+        columns = objective.fields.values()
+        numbers = {column.name: [rng.uniform(*column.typical) for _ in ids] for column in columns}
+        yield {"input_ids": ids, "labels": [-100] * masked + ids[masked:], **numbers}
 
 
 def tiny_config(
@@ -35,20 +59,17 @@ def tiny_config(
     """A run in `folder`, in fp64 on packed token ids. `changes` update sections of the config,
     and `model_config` the keys of the model's own.
     """
-    rng = random.Random(0)
-    examples = []
-    for _ in range(60):
-        ids = [rng.randrange(53) for _ in range(rng.randint(2, 30))]
-        masked = rng.choice([0, rng.randrange(len(ids))])
-        examples.append({"input_ids": ids, "labels": [-100] * masked + ids[masked:]})
     folder.mkdir(parents=True, exist_ok=True)
-    if not (data := folder / "tiny.jsonl").exists():
-        data.write_text("".join(json.dumps(example) + "\n" for example in examples))
-    model = _MODEL | _FAMILIES.get(family, {}) | changes.pop("model_config", {})
+    choice = PluginChoice.model_validate(changes.get("objective", "next-token"))
+    objective = OBJECTIVES.make(choice, "objective")
+    columns = "".join(f"-{column.name}" for column in objective.fields.values())
+    if not (data := folder / f"tiny{'-pairs' if objective.pairs else columns}.jsonl").exists():
+        data.write_text("".join(json.dumps(example) + "\n" for example in _examples(objective)))
+    model = _model(family, changes.pop("model_config", {}))
     values = {
         "output_dir": folder / "run",
         "plugins": plugins,
-        "model": {"config": {"model_type": family, **model}},
+        "model": {"config": model},
         "dataset": {"name": str(data)},
         "training": {
             "seq_length": 23,
@@ -66,7 +87,7 @@ def tiny_config(
     return parse_config(values).changed(**changes)
 
 
-def make_trainer(world: World, config: Config) -> Trainer:
+def make_trainer(world: World, config: Config) -> Trainer[Model]:
     """Within `run_ranks`: this rank's model under the config's stack, with its first weights."""
     session = Session(world, config)
     session.start_afresh()

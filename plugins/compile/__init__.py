@@ -22,6 +22,7 @@ class Compile(Plugin):
 
     options_model = CompileOptions
     needs_seams = True
+    reads_declarations = True
     test_options = MappingProxyType({"backend": "aot_eager"})
 
     @hookimpl

@@ -12,9 +12,13 @@ Late tokens see more keys than early ones, so a row is cut in 2 * size pieces an
 
 Masks come from each token's place in its row, so packed documents and windows need nothing more. A
 block that no query can see is passed on without being computed.
+
+A recurrence must see its tokens in order, which a ring cannot give it. There ranks trade their
+pieces of all groups of channels for whole rows of some groups, and trade back afterwards.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,13 +34,19 @@ from lightron_core import (
     Handle,
     Layout,
     Mask,
+    Places,
     Plugin,
+    Recurrence,
     Trait,
     attend_backward,
     attend_forward,
     blank_result,
+    even_share,
     hookimpl,
     merge_result,
+    merge_sinks,
+    redistribute,
+    sinks_gradient,
 )
 
 
@@ -48,6 +58,7 @@ class RingAttention(Plugin):
     follows = (Trait.WRAPS_EXCHANGE,)
     excludes = (Trait.REPLACES_KERNEL,)
     needs_seams = True
+    reads_declarations = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:
@@ -55,13 +66,34 @@ class RingAttention(Plugin):
 
     @hookimpl
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
-        self._ring = ring = ctx.mesh.group(ctx.mesh.axes[self.name])
-        for attention in model.modules_of(Attention) if ring.size > 1 else ():
-            attention.kernel = lambda q, k, v, mask: _Ring.apply(q, torch.stack([k, v]), mask, ring)
+        self._ring = ctx.mesh.group(axis := ctx.mesh.axes[self.name])
+        if axis.size == 1:
+            return
+        for attention in model.modules_of(Attention):
+            attention.kernel = self._attend
+            attention.claim(axis)
+        for recurrence in model.modules_of(Recurrence):
+            recurrence.kernel = partial(self._recur, recurrence.kernel)
+            recurrence.claim(axis)
 
     @hookimpl
     def shard_batch(self, batch: Batch) -> None:
         batch.keep(zigzag(batch.length, self._ring.size, self._ring.index))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+        return _Ring.apply(q, torch.stack([k, v]), mask.sinks, mask, self._ring)
+
+    def _recur(
+        self, mix: Callable[..., Tensor], x: Tensor, places: Places, groups: range
+    ) -> Tensor:
+        ring, length = self._ring, x.shape[1] * self._ring.size
+        own = even_share(len(groups), ring.size, ring.index)
+        dealt = [piece for rank in range(ring.size) for piece in (rank, 2 * ring.size - 1 - rank)]
+        pieces = redistribute(x, ring, 2, 1, length).tensor_split(len(dealt), dim=1)
+        in_order = torch.cat([pieces[dealt.index(n)] for n in range(len(dealt))], dim=1)
+        mixed = mix(in_order, places.uncut, groups[own.start : own.stop])
+        pieces = mixed.tensor_split(len(dealt), dim=1)
+        return redistribute(torch.cat([pieces[n] for n in dealt], dim=1), ring, 1, 2, len(groups))
 
 
 def zigzag(length: int, ranks: int, rank: int) -> list[int]:
@@ -95,19 +127,20 @@ def _blocks(kv: Tensor, mask: Mask, ring: Group) -> Iterator[tuple[Tensor, Mask]
 
 class _Ring(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, kv: Tensor, mask: Mask, ring: Group) -> Tensor:
+    def forward(ctx: Any, q: Tensor, kv: Tensor, sinks: Any, mask: Mask, ring: Group) -> Tensor:
         out, lse = blank_result(q)
         for (k, v), block_mask in _blocks(kv, mask, ring):
             if block_mask.sees_anything:
                 merge_result(out, lse, *attend_forward(q, k, v, block_mask))
+        merge_sinks(out, lse, sinks)  # once, after all blocks
         out = out.to(q.dtype)
-        ctx.save_for_backward(q, kv, out, lse)
+        ctx.save_for_backward(q, kv, out, lse, sinks)
         ctx.mask, ctx.ring = mask, ring
         return out
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        q, kv, out, lse = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        q, kv, out, lse, sinks = ctx.saved_tensors
         dq = torch.zeros_like(q, dtype=lse.dtype)
         dkv, handle = torch.zeros_like(kv, dtype=lse.dtype), Handle()
         for (k, v), block_mask in _blocks(kv, ctx.mask, ctx.ring):
@@ -120,4 +153,10 @@ class _Ring(torch.autograd.Function):
                     total += part
             dkv, handle = _pass_on(dkv, ctx.ring)
         handle.wait()
-        return dq.to(q.dtype), dkv.to(kv.dtype), None, None
+        return (
+            dq.to(q.dtype),
+            dkv.to(kv.dtype),
+            sinks_gradient(gradient, out, lse, sinks),
+            None,
+            None,
+        )

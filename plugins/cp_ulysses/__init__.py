@@ -1,6 +1,6 @@
 """Context parallelism by all-to-all (Ulysses): each rank holds a slice of every row.
 
-Only attention mixes tokens, and it treats each head apart. So ranks trade sequence for heads:
+Attention mixes tokens, but treats each head apart. So ranks trade sequence for heads:
 
     q, k, v  [rows, length / size, all heads, d]   one all-to-all
              [rows, length, some heads, d]         attention, as on one process
@@ -8,8 +8,11 @@ Only attention mixes tokens, and it treats each head apart. So ranks trade seque
 
 Query heads are dealt as evenly as can be, and a rank may get none. Each KV head goes to every rank
 that has one of its query heads; autograd sums what they send back for it.
+
+A recurrence treats each group of channels apart, so there ranks trade sequence for groups.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -24,14 +27,17 @@ from lightron_core import (
     Decoder,
     Layout,
     Mask,
+    Places,
     Plugin,
+    Recurrence,
     Trait,
     all_to_all,
     even_share,
     hookimpl,
+    redistribute,
 )
 
-_HEADS = 2
+_SEQUENCE, _HEADS = 1, 2
 
 
 class Ulysses(Plugin):
@@ -40,6 +46,7 @@ class Ulysses(Plugin):
     options_model = AxisOptions
     does = (Trait.WRAPS_EXCHANGE,)
     needs_seams = True
+    reads_declarations = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:
@@ -47,9 +54,11 @@ class Ulysses(Plugin):
 
     @hookimpl
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
-        self._group = ctx.mesh.group(ctx.mesh.axes[self.name])
-        for attention in model.modules_of(Attention):
-            attention.exchange = partial(self._exchange, attention.exchange)
+        self._group = ctx.mesh.group(axis := ctx.mesh.axes[self.name])
+        for kind, exchange in ((Attention, self._exchange), (Recurrence, self._exchange_groups)):
+            for mixer in model.modules_of(kind):
+                mixer.exchange = partial(exchange, mixer.exchange)
+                mixer.claim(axis)
 
     @hookimpl
     def shard_batch(self, batch: Batch) -> None:
@@ -79,13 +88,22 @@ class Ulysses(Plugin):
             # The kernel wants equal groups, so each query head gets a KV head of its own.
             chosen = torch.arange(own.start, own.stop, device=q.device) // per_kv - own_kv.start
             k, v = k.index_select(_HEADS, chosen), v.index_select(_HEADS, chosen)
-        out = inner(q, k, v, mask.uncut())
+        out = inner(q, k, v, mask.uncut().with_heads(own))
 
         out = out.view(rows, group.size, length, len(own), head_dim).permute(1, 3, 0, 2, 4)
         returned = [len(share) for share in shares]
         return all_to_all(out.flatten(0, 1), group, [len(own)] * group.size, returned).movedim(
             0, _HEADS
         )
+
+    def _exchange_groups(
+        self, inner: Callable[..., Tensor], x: Tensor, places: Places, groups: range
+    ) -> Tensor:
+        group = self._group
+        own = even_share(len(groups), group.size, group.index)
+        x = redistribute(x, group, _HEADS, _SEQUENCE, x.shape[_SEQUENCE] * group.size)
+        out = inner(x, places.uncut, groups[own.start : own.stop])
+        return redistribute(out, group, _SEQUENCE, _HEADS, len(groups))
 
 
 def _kv_heads_of(heads: range, per_kv: int) -> range:

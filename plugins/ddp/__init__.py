@@ -33,7 +33,13 @@ class DataParallel(Plugin):
     options_model = DdpOptions
     options: DdpOptions
     does = (Trait.SUMS_GRADIENTS,)
-    follows = (Trait.CHANGES_MODEL, Trait.CUTS_WEIGHTS, Trait.CUTS_LAYERS, Trait.SHARDS_STATE)
+    follows = (
+        Trait.CHANGES_MODEL,
+        Trait.CUTS_WEIGHTS,
+        Trait.CUTS_LAYERS,
+        Trait.SHARDS_STATE,
+        Trait.KEEPS_REPLICAS,
+    )
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:

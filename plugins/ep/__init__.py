@@ -6,9 +6,11 @@ tokens, and so turns a sum of expert gradients into an exchange of tokens:
     [own tokens, sorted by expert]  -> all-to-all ->  [all ranks' tokens for the own experts]
     [their outputs]                 <- all-to-all <-  the own experts
 
-The counts go first, since no rank knows how many tokens it will get. None is as good as any.
+The counts go first, since no rank knows how many tokens it will get. A rank that receives no tokens
+still takes part in the exchange.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
 
@@ -43,6 +45,7 @@ class ExpertParallel(Plugin):
     does = (Trait.CUTS_WEIGHTS,)
     follows = (Trait.CHANGES_MODEL,)
     needs_seams = True
+    reads_declarations = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:
@@ -53,7 +56,9 @@ class ExpertParallel(Plugin):
         axes, count = ctx.mesh.folded[self.name], model.spec.experts
         self._group = group = ctx.mesh.group(*axes)
         if not model.spec.sparse_layers:
-            raise self.error("this model has no experts. Remove it, or use mixtral or qwen3_moe.")
+            if ctx.is_second_model:  # a dense teacher of a mixture
+                return
+            raise self.error("this model has no experts. Remove it, or train a mixture.")
         if group.size > count:
             fitting = max(n for n in range(1, count + 1) if group.size % n == 0)
             raise self.error(f"size {group.size} is more than the {count} experts. Try {fitting}.")
@@ -63,9 +68,9 @@ class ExpertParallel(Plugin):
             if "experts" in entry.dims:
                 entry.cut(entry.dims.index("experts"), shares[group.index], over=axes)
         for experts in model.modules_of(Experts):
-            experts.dispatch = partial(self._dispatch, experts)
+            experts.dispatch = partial(self._dispatch, experts.dispatch)
 
-    def _dispatch(self, experts: Experts, tokens: Tensor, counts: Tensor) -> Tensor:
+    def _dispatch(self, inner: Callable[..., Tensor], tokens: Tensor, counts: Tensor) -> Tensor:
         group, own = self._group, self._held[self._group.index]
         arriving = counts.new_empty(group.size, own)
         group.all_to_all(arriving, counts, [own] * group.size, self._held, "statistics").wait()
@@ -78,5 +83,5 @@ class ExpertParallel(Plugin):
         labels = torch.arange(own, device=counts.device).repeat(group.size)
         labels = labels.repeat_interleave(arriving.flatten(), output_size=len(received))
         order = labels.argsort(stable=True)
-        outputs = experts.compute(received.index_select(0, order), arriving.sum(0))
+        outputs = inner(received.index_select(0, order), arriving.sum(0))
         return all_to_all(outputs.index_select(0, order.argsort()), group, take, send)

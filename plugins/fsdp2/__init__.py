@@ -36,6 +36,7 @@ from lightron_core import (
     Role,
     Step,
     Trait,
+    at_least_fp32,
     hookimpl,
 )
 from lightron_plugins.fsdp2.adapters import AllGather, ReduceScatter
@@ -58,6 +59,7 @@ class FullySharded(Plugin):
     does = (Trait.SHARDS_STATE,)
     follows = (Trait.CHANGES_MODEL, Trait.CUTS_WEIGHTS, Trait.CUTS_LAYERS)
     excludes = (Trait.SHARDS_STATE,)
+    reads_declarations = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:
@@ -118,7 +120,7 @@ class FullySharded(Plugin):
             self._meshes[group] = DeviceMesh.from_group(group.process_group, ctx.device.type)
         # A weight that blocks share is left for the root.
         others: set[Any] = {entry.parameter for entry in self._unsharded}
-        master_dtype = self._entries[0].parameter.dtype
+        master_dtype = at_least_fp32(ctx.dtype)
         offload = CPUOffloadPolicy(on_gpu) if self.options.cpu_offload else OffloadPolicy()
         fully_shard(
             module,

@@ -7,6 +7,7 @@ has those two sum its gradient.
 schedules.py says who does what in which order, timeline.py checks that, executor.py does it.
 """
 
+from collections.abc import Collection
 from itertools import accumulate, pairwise
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -20,7 +21,6 @@ from lightron_core import (
     Layout,
     LightronError,
     Plugin,
-    Spec,
     Step,
     Trait,
     hookimpl,
@@ -37,6 +37,8 @@ class PpOptions(AxisOptions):
     """`gpipe`, `1f1b`, `interleaved`, `zero-bubble`, or your own as `module:function`."""
     stages_per_rank: PositiveInt | None = None
     """For `interleaved`, where it is 2 by default, and for your own schedule."""
+    placement: list[NonNegativeInt] | None = None
+    """For your own schedule: the rank of each stage. By default stage s is on rank s % size."""
     split: list[NonNegativeInt] | None = None
     """The layers in each stage. By default the work is evened out, counting the head's."""
 
@@ -49,6 +51,7 @@ class PipelineParallel(Plugin):
     does = (Trait.CUTS_LAYERS,)
     follows = (Trait.CHANGES_MODEL,)
     needs_seams = True
+    reads_declarations = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:
@@ -59,14 +62,15 @@ class PipelineParallel(Plugin):
         axis = ctx.mesh.axes[self.name]
         self._ranks, self._rank = axis.size, axis.coordinate(ctx.mesh.rank)
         self._schedule, per_rank = self._choose_schedule()
-        split = self._split(model.spec, per_rank * axis.size, ctx.config.training.seq_length)
+        self._placement = self._place_stages(per_rank)
+        split = self._split(ctx, model, len(self._placement))
         borders = pairwise(accumulate(split, initial=0))
         self._chunks = [
             Chunk(range(*border), first=stage == 0, last=stage == len(split) - 1)
             for stage, border in enumerate(borders)
         ]
-        ctx.chunks = self._chunks[self._rank :: axis.size]
-        self._links = make_links(ctx, axis, wraps_around=per_rank > 1)
+        ctx.chunks = [c for s, c in enumerate(self._chunks) if self._placement[s] == self._rank]
+        self._links = make_links(ctx, axis, self._placement)
         self._unconnected = list(self._links.values()) if ctx.device.type == "cuda" else []
         self._keep_own_modules(ctx, model)
 
@@ -101,12 +105,24 @@ class PipelineParallel(Plugin):
         except LightronError as error:
             raise self.error(f"schedule: {error}") from None
 
+    def _place_stages(self, per_rank: int) -> list[int]:
+        placement = self.options.placement
+        if placement is None:
+            return list(range(self._ranks)) * per_rank
+        if self.options.schedule in SCHEDULES or self.options.stages_per_rank:
+            raise self.error("`placement` is for your own schedule, in place of `stages_per_rank`.")
+        if set(placement) != set(range(self._ranks)):
+            raise self.error(
+                f"placement {placement} must name each rank from 0 to {self._ranks - 1}."
+            )
+        return placement
+
     def _checked_plans(self, micro_batches: int) -> Plans:
         if micro_batches not in self._plans:
             sizes = self._ranks, len(self._chunks), micro_batches
             try:
                 plans = [[Action(*action) for action in plan] for plan in self._schedule(*sizes)]
-                check_complete(plans, *sizes)
+                check_complete(plans, *sizes, self._placement)
                 idle_share(plans, len(self._chunks))
             except (LightronError, TypeError) as error:
                 raise self.error(
@@ -116,32 +132,38 @@ class PipelineParallel(Plugin):
             self._plans[micro_batches] = plans
         return self._plans[micro_batches]
 
-    def _split(self, spec: Spec, stages: int, seq_length: int) -> list[int]:
-        split = self.options.split
-        if split is None and stages > spec.layers + 1:
+    def _split(self, ctx: Context, model: Decoder, stages: int) -> list[int]:
+        # A split given by hand is meant for the trained model, not for a teacher of another depth.
+        split, layers = self.options.split, model.spec.layers
+        split = None if ctx.is_second_model and sum(split or ()) != layers else split
+        joined = {
+            n for n, layer in model.blocks().items() if getattr(layer, "needs_previous", False)
+        }
+        most = layers + 1 - len(joined)
+        reason = f" Layers {min(joined) - 1} to {max(joined)} share tensors." if joined else ""
+        if split is None and stages > most:
             raise self.error(
-                f"{stages} stages are too many for {spec.layers} layers and the head. "
-                f"Lower `size` or `stages_per_rank` to make at most {spec.layers + 1}."
+                f"{stages} stages are too many for {layers} layers and the head.{reason} "
+                f"Lower `size` or `stages_per_rank` to make at most {most}."
             )
+        costs = [model.layer_flops(n, ctx.config.training.seq_length) for n in range(layers)]
         if split is None:
-            costs = [spec.layer_flops(layer, seq_length) for layer in range(spec.layers)]
-            return balanced_split(costs, spec.head_flops, stages)
-        if len(split) != stages or sum(split) != spec.layers or 0 in split[1:-1]:
+            return balanced_split(costs, model.spec.head_flops, stages, joined)
+        if len(split) != stages or sum(split) != layers or 0 in split[1:-1]:
             raise self.error(
-                f"split {split} must deal {spec.layers} layers to {stages} stages, and only the "
+                f"split {split} must deal {layers} layers to {stages} stages, and only the "
                 "first and the last may get none."
             )
+        if cuts := joined & set(accumulate(split)):
+            raise self.error(f"split {split} cuts before layer {min(cuts)}.{reason} Leave it out.")
         return split
 
     def _keep_own_modules(self, ctx: Context, model: Decoder) -> None:
-        axis, trunk, last = ctx.mesh.axes[self.name], model.model, self._ranks - 1
-        owners: dict[nn.Module, set[int]] = {
-            trunk.embed_tokens: {0, last} if model.spec.tied else {0},
-            trunk.norm: {last},
-            model.lm_head: {last},
-        }
-        for stage, chunk in enumerate(self._chunks):
-            owners |= {trunk.layers[str(n)]: {stage % self._ranks} for n in chunk.layers}
+        axis, trunk = ctx.mesh.axes[self.name], model.model
+        at_end = {"first": self._placement[0], "last": self._placement[-1]}
+        owners = {module: {at_end[end] for end in ends} for module, ends in model.ends.items()}
+        for rank, chunk in zip(self._placement, self._chunks, strict=True):
+            owners |= {trunk.layers[str(n)]: {rank} for n in chunk.layers}
         for module, holders in owners.items():
             for entry in ctx.ledger.within(module):
                 entry.place(axis, sorted(holders), ctx.mesh.rank)
@@ -154,8 +176,10 @@ class PipelineParallel(Plugin):
                     setattr(parent, name, nn.Identity())
 
 
-def balanced_split(costs: list[float], head_cost: float, stages: int) -> list[int]:
-    """Layers for each stage, so that the slowest is as fast as it can be."""
+def balanced_split(
+    costs: list[float], head_cost: float, stages: int, joined: Collection[int] = ()
+) -> list[int]:
+    """Layers for each stage, so that the slowest is fastest. None begins at a `joined` layer."""
     work = [*costs, head_cost]
     before = list(accumulate(work, initial=0.0))
     # best[n]: the slowest stage, the spread and the split of the first n items.
@@ -169,6 +193,7 @@ def balanced_split(costs: list[float], head_cost: float, stages: int) -> list[in
                 for cost in [before[end] - before[start]]
             )
             for end in range(min(best) + 1, len(work) + 1)
+            if end not in joined
         }
     *split, last = best[len(work)][2]
     return [*split, last - 1]

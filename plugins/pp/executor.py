@@ -1,8 +1,9 @@
 """Runs one rank's list of actions, and moves tensors between stages."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -62,20 +63,34 @@ class Link:
         return whole[: like.numel()].view_as(like)
 
 
-def make_links(ctx: Context, axis: Axis, wraps_around: bool) -> dict[tuple[str, int], Link]:
-    """This rank's links, by the kind of their messages (F or B) and the sender's coordinate."""
-    mesh, size, own = ctx.mesh, axis.size, axis.coordinate(ctx.mesh.rank)
+Links = dict[tuple[str, int, int], Link]
+
+
+def make_links(ctx: Context, axis: Axis, placement: list[int]) -> Links:
+    """This rank's links, by the kind of their messages (F or B), the sender and the receiver."""
+    mesh, own = ctx.mesh, axis.coordinate(ctx.mesh.rank)
     sharers = mesh.group(*(each for each in mesh.axes.values() if each.copies_activations))
-    pairs = [(rank, rank + 1) for rank in range(size - 1)]
-    # The pairs within one of these sets have no rank in common, so they are made at once.
-    matchings = [pairs[0::2], pairs[1::2], [(size - 1, 0)] * wraps_around]
-    links: dict[tuple[str, int], Link] = {}
-    for number, matching in enumerate(matchings):
-        for side, kind in enumerate("FB" if matching else ""):
+    links: Links = {}
+    for number, matching in enumerate(_matchings(placement)):
+        for kind in "FB":
             group = mesh.group(axis.restricted(*matching), tag=f"{kind}{number}")
-            for sender in (pair[side] for pair in matching if own in pair):
-                links[kind, sender] = Link(group, sharers, sends=sender == own)
+            for pair in matching:
+                sender, receiver = pair if kind == "F" else reversed(pair)
+                if own in pair:
+                    links[kind, sender, receiver] = Link(group, sharers, sends=sender == own)
     return links
+
+
+def _matchings(placement: list[int]) -> list[list[tuple[int, int]]]:
+    """The ranks of neighbouring stages. Pairs in one set share no rank, and are made at once."""
+    matchings: list[list[tuple[int, int]]] = []
+    for pair in dict.fromkeys(pair for pair in pairwise(placement) if pair[0] != pair[1]):
+        free = [each for each in matchings if all(set(pair).isdisjoint(taken) for taken in each)]
+        if free:
+            free[0].append(pair)
+        else:
+            matchings.append([pair])
+    return matchings
 
 
 class Executor:
@@ -86,17 +101,18 @@ class Executor:
         plans: Plans,
         rank: int,
         chunks: list[Chunk],
-        links: dict[tuple[str, int], Link],
+        links: Links,
         device: torch.device,
     ) -> None:
         self._plans, self._rank, self._chunks = plans, rank, chunks
         self._links, self._device = links, device
         self._turn = {as_message(action): n for plan in plans for n, action in enumerate(plan)}
         self._reader = {awaited_by(a, len(chunks)): as_message(a) for plan in plans for a in plan}
-        self._expected: dict[str, deque[Action]] = {kind: deque() for kind in "FB"}
-        for message in self._turn:  # one neighbour sends each kind, so this is its order
+        self._homes = {action.stage: home for home, plan in enumerate(plans) for action in plan}
+        self._expected: dict[tuple[str, int], deque[Action]] = defaultdict(deque)
+        for message in self._turn:  # in the order in which each rank sends
             if (reader := self._reader.get(message)) and self._home(reader) == rank:
-                self._expected[message.kind].append(message)
+                self._expected[message.kind, self._home(message)].append(message)
         self._arrived: dict[Action, list[Tensor]] = {}
         self._in_flight: dict[Action, list[Handle]] = {}  # by the action that will read them
 
@@ -109,19 +125,24 @@ class Executor:
                 tensors = step.forward(chunk, index, tensors)
             else:
                 tensors = step.backward(chunk, index, tensors, _PARTS[action.kind])
-            if reader := self._reader.get(message := as_message(action)):
-                self._in_flight[reader] = self._links[message.kind, self._rank].send(index, tensors)
+            reader = self._reader.get(message := as_message(action))
+            if reader and self._home(reader) == self._rank:
+                self._arrived[message] = tensors
+            elif reader:
+                link = self._links[message.kind, self._rank, self._home(reader)]
+                self._in_flight[reader] = link.send(index, tensors)
         self._release(list(self._in_flight))
 
     def _home(self, action: Action) -> int:
-        return action.stage % len(self._plans)
+        return self._homes[action.stage]
 
     def _receive(self, message: Action) -> list[Tensor]:
         sender = self._home(message)
         while message not in self._arrived:
-            link, coming = self._links[message.kind, sender], self._expected[message.kind].popleft()
+            link = self._links[message.kind, sender, self._rank]
+            coming = self._expected[message.kind, sender].popleft()
             self._arrived[coming] = link.receive(coming.micro_batch, self._device)
-        # What the sender read before it sent this has arrived, so its buffers can go.
+        # This message proves that the sender received our earlier sends, so they can be freed.
         turn = self._turn[message]
         self._release(
             [a for a in self._in_flight if self._home(a) == sender and self._turn[a] <= turn]

@@ -1,6 +1,7 @@
 """Pipeline schedules as data: for each rank, the list of what it does, in order.
 
-A schedule is a function of (ranks, stages, micro_batches). Stage s runs on rank s % ranks.
+A schedule is a function of (ranks, stages, micro_batches). Stage s runs on rank s % ranks, unless
+the config gives a `placement`.
 """
 
 from collections.abc import Callable, Sequence

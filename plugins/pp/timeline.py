@@ -26,14 +26,18 @@ def awaited_by(action: Action, stages: int) -> Action | None:
     return as_message(action)._replace(stage=stage) if 0 <= stage < stages else None
 
 
-def check_complete(plans: Plans, ranks: int, stages: int, micro_batches: int) -> None:
+def check_complete(
+    plans: Plans, ranks: int, stages: int, micro_batches: int, placement: Sequence[int] = ()
+) -> None:
+    placement = placement or [stage % ranks for stage in range(stages)]
     if len(plans) != ranks:
         raise LightronError(f"it has lists for {len(plans)} ranks, not for {ranks}")
     for rank, plan in enumerate(plans):
         found = Counter(plan)
         expected = Counter(
             Action(kind, stage, index)
-            for stage in range(rank, stages, ranks)
+            for stage in range(stages)
+            if placement[stage] == rank
             for index in range(micro_batches)
             for kind in ("FIW" if Action("I", stage, index) in found else "FB")
         )

@@ -1,7 +1,7 @@
 """Tensor parallelism: each rank holds some of the heads, FFN columns and vocabulary.
 
-Attention, the MLP and the experts are *regions*. Within one, the first matrices are cut by output
-(column linears) and the last by input (a row linear), so a rank's result is a partial sum:
+Attention, a recurrence, the MLP and the experts are *regions*. Within one, the first matrices are
+cut by output (column linears) and the last by input (a row linear), so a rank gets a partial sum:
 
     x [rows, length, hidden] -> enter -> this rank's heads or columns -> leave -> the sum
 
@@ -16,23 +16,28 @@ import torch
 from torch import Tensor, nn
 
 from lightron_core import (
-    Attention,
     AxisOptions,
     Batch,
     Context,
     Decoder,
+    Embedding,
+    Entry,
     Experts,
+    Group,
+    Head,
     Layout,
     Linear,
     MixtureOfExperts,
-    Mlp,
     Plugin,
+    Region,
+    RmsNorm,
     Role,
     Trait,
     all_gather,
     all_reduce,
     broadcast_value,
     copy_to,
+    even_share,
     hookimpl,
     reduce_scatter,
 )
@@ -56,6 +61,7 @@ class TensorParallel(Plugin):
     does = (Trait.CUTS_WEIGHTS,)
     follows = (Trait.CHANGES_MODEL,)
     needs_seams = True
+    reads_declarations = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:
@@ -74,29 +80,33 @@ class TensorParallel(Plugin):
         self._group = ctx.mesh.group(axis)
         if self.options.broadcast_batch and self._group.index:
             ctx.reads_data = False
-        shares = Shares(model.spec, axis, self._group.index, self.error)
+        shares = Shares(ctx.ledger, axis, self._group.index, self.error)
 
         for entry in ctx.ledger:
             # What stays uncut sees only this rank's share of the work, in a region always.
-            if self.options.sequence_parallel or _is_in_a_region(entry.name):
+            if self.options.sequence_parallel or entry.inside(Region) or entry.inside(Head):
                 entry.mark(Role.PARTIAL, [axis])
-            shares.cut(entry)
+            for dim, over in shares.cut(entry).items():
+                self._adjust_owner(entry, dim, ctx.mesh.group(over))
 
-        for region in (*model.modules_of(Attention), *model.modules_of(Mlp)):
-            region.register_forward_pre_hook(self._enter_first_argument)
+        for region in model.modules_of(Region):
+            region.claim(axis)
+            is_experts = isinstance(region, Experts)
+            region.register_forward_pre_hook(
+                self._enter_experts if is_experts else self._enter_first
+            )
             region.register_forward_hook(self._leave)
-            last: Linear = region.o_proj if isinstance(region, Attention) else region.down_proj
-            last.adds_bias = self._group.index == 0
-        for attention in model.modules_of(Attention):
-            attention.first_head = shares.heads.start
-        for mixture in model.modules_of(MixtureOfExperts):
-            self._wrap_mixture(mixture)
-
-        embedding, head = model.model.embed_tokens, model.lm_head
-        embedding.vocab_start = head.vocab_start = shares.vocab.start
-        embedding.register_forward_hook(self._leave)
-        head.register_forward_pre_hook(self._enter_first_argument)
-        head.combine = self._combine_softmax
+            if "heads" in region.units:
+                region.first_head = shares.of(region, "heads")[0].start
+        for mixture in model.modules_of(MixtureOfExperts) if self.options.sequence_parallel else ():
+            mixture.gate.register_forward_hook(self._gather_scores)
+        for embedding in model.modules_of(Embedding):
+            embedding.vocab_start = even_share(embedding.vocab, axis.size, self._group.index).start
+            embedding.register_forward_hook(self._leave)
+        for head in model.modules_of(Head):
+            head.vocab_start = even_share(model.spec.vocab, axis.size, self._group.index).start
+            head.register_forward_pre_hook(self._enter_first)
+            head.combine = self._combine_softmax
 
     @hookimpl
     def shard_batch(self, batch: Batch) -> None:
@@ -109,35 +119,32 @@ class TensorParallel(Plugin):
             return all_gather(x, self._group, _SEQUENCE)
         return copy_to(x, self._group)
 
-    def _enter_first_argument(
-        self, module: nn.Module, arguments: tuple[Any, ...]
-    ) -> tuple[Any, ...]:
+    def _adjust_owner(self, entry: Entry, dim: int, parts: Group) -> None:
+        """Tell a module that the ranks of `parts` have shared out dimension `dim` of its weight."""
+        owner = entry.homes[0][0]
+        if isinstance(owner, RmsNorm):
+            owner.sum = lambda squares: copy_to(all_reduce(squares, parts), parts)
+        elif isinstance(owner, Experts) or (isinstance(owner, Linear) and dim == 1):
+            owner.adds_bias = parts.index == 0
+
+    def _enter_first(self, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return self._enter(arguments[0]), *arguments[1:]
 
-    def _leave(self, module: nn.Module, arguments: Any, partial: Tensor) -> Tensor:
+    def _enter_experts(self, experts: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Routing stays outside the region: all ranks repeat it, so its loss counts once."""
+        x, weights, *rest = arguments
+        return self._enter(x), copy_to(weights, self._group), *rest
+
+    def _gather_scores(self, gate: nn.Module, arguments: Any, scores: Tensor) -> Tensor:
+        return all_gather(scores, self._group, _SEQUENCE, repeated=True)
+
+    def _leave(self, module: nn.Module, arguments: Any, partial: Any) -> Any:
+        if isinstance(partial, tuple):
+            return self._leave(module, arguments, partial[0]), *partial[1:]
         if self.options.sequence_parallel:
             return reduce_scatter(partial, self._group, _SEQUENCE)
         return all_reduce(partial, self._group)
 
-    def _wrap_mixture(self, mixture: MixtureOfExperts) -> None:
-        """Routing stays outside the region: all ranks repeat it, so its loss counts once."""
-
-        def enter(experts: Experts, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-            x, weights, *rest = arguments
-            return self._enter(x), copy_to(weights, self._group), *rest
-
-        mixture.experts.register_forward_pre_hook(enter)
-        mixture.experts.register_forward_hook(self._leave)
-        if self.options.sequence_parallel:
-            mixture.gate.register_forward_hook(
-                lambda gate, _, scores: all_gather(scores, self._group, _SEQUENCE, repeated=True)
-            )
-
     def _combine_softmax(self, both: Tensor) -> Tensor:
         normalisers, picked = all_gather(both.unsqueeze(0), self._group, 0).unbind(-1)
         return torch.stack([normalisers.logsumexp(0), picked.sum(0)], dim=-1)
-
-
-def _is_in_a_region(name: str) -> bool:
-    """By name, since the ledger also has the entries of layers that another rank holds."""
-    return ".self_attn." in name or (".mlp." in name and ".mlp.gate." not in name)

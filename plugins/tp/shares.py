@@ -1,60 +1,73 @@
 """Which heads, FFN columns and words each rank gets. None of them needs to divide evenly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from lightron_core import Axis, Entry, Spec, even_share
+from lightron_core import Axis, Entry, Ledger, Region, even_share
+
+_IN_UNITS = ("heads", "kv_heads", "groups")
+_IN_COLUMNS = {"vocab": "a vocabulary of", "ffn": "an FFN width of"}
 
 
 class Shares:
     """A query head stays with its KV head. With more ranks than KV heads, several share each."""
 
     def __init__(
-        self, spec: Spec, axis: Axis, index: int, error: Callable[[str], Exception]
+        self, ledger: Ledger, axis: Axis, index: int, error: Callable[[str], Exception]
     ) -> None:
-        sizes = _working_sizes(spec)
-        if axis.size not in sizes:
-            narrowest, width = _narrowest(spec)
-            obstacle = (
-                f"{narrowest} {width}"
-                if axis.size > width
-                else f"{spec.heads} query heads in {spec.kv_heads} KV groups"
-            )
+        self._axis, self._index = axis, index
+        limits = sorted({limit for entry in ledger for limit in _limits(entry)})
+        if obstacles := _obstacles(limits, axis.size):
+            sizes = [n for n in range(1, limits[0][0] + 1) if not _obstacles(limits, n)]
             raise error(
-                f"size {axis.size} cannot split {obstacle}. "
+                f"size {axis.size} cannot split {obstacles[0]}. "
                 f"Sizes that work: {', '.join(map(str, sizes))}."
             )
-        self._axis, self._index, self._head_dim = axis, index, spec.head_dim
-        per_group = spec.heads // spec.kv_heads
-        sharers = max(1, axis.size // spec.kv_heads)
-        self._kv_axis = axis.factor(sharers)[1]
-        self.kv_heads = even_share(spec.kv_heads, self._kv_axis.size, index // sharers)
-        within = even_share(per_group * len(self.kv_heads), sharers, index % sharers)
-        first = self.kv_heads.start * per_group
-        self.heads = range(first + within.start, first + within.stop)
-        self.vocab = even_share(spec.vocab, axis.size, index)
 
-    def cut(self, entry: Entry) -> None:
+    def of(self, region: Region, meaning: str) -> tuple[range, Axis]:
+        """This rank's heads, KV heads or groups, and the axis along which ranks have others."""
+        axis, index, units = self._axis, self._index, region.units
+        if meaning == "groups" or "kv_heads" not in units:
+            return even_share(units[meaning], axis.size, index), axis
+        sharers = max(1, axis.size // units["kv_heads"])
+        kv_axis = axis.factor(sharers)[1]
+        kv_heads = even_share(units["kv_heads"], kv_axis.size, index // sharers)
+        if meaning == "kv_heads":  # the ranks that share one stay partial
+            return kv_heads, kv_axis
+        per_group = units["heads"] // units["kv_heads"]
+        within = even_share(per_group * len(kv_heads), sharers, index % sharers)
+        first = kv_heads.start * per_group
+        return range(first + within.start, first + within.stop), axis
+
+    def cut(self, entry: Entry) -> dict[int, Axis]:
+        """Returns the dimensions that were cut, each with the axis along which."""
+        region, cuts = entry.inside(Region), {}
         for dim, meaning in enumerate(entry.dims):
-            if meaning in ("ffn", "vocab"):
+            if meaning in _IN_COLUMNS:
                 keep = even_share(entry.box.sizes[dim], self._axis.size, self._index)
-                entry.cut(dim, keep, over=[self._axis])
-            elif meaning == "heads":
-                entry.cut(dim, self._columns(self.heads), over=[self._axis])
-            elif meaning == "kv_heads":  # the ranks that share it stay partial
-                entry.cut(dim, self._columns(self.kv_heads), over=[self._kv_axis])
-
-    def _columns(self, heads: range) -> range:
-        return range(heads.start * self._head_dim, heads.stop * self._head_dim)
-
-
-def _narrowest(spec: Spec) -> tuple[str, int]:
-    widths = {
-        "a vocabulary of": spec.vocab,
-        "an FFN width of": min(spec.ffn, spec.expert_ffn or spec.ffn),
-    }
-    return min(widths.items(), key=lambda item: item[1])
+                cuts[dim] = self._axis
+            elif region and meaning in _IN_UNITS:
+                units, cuts[dim] = self.of(region, meaning)
+                width = entry.shape[dim] // region.units[meaning]
+                keep = range(units.start * width, units.stop * width)
+            else:
+                continue
+            entry.cut(dim, keep, over=[cuts[dim]])
+        return cuts
 
 
-def _working_sizes(spec: Spec) -> list[int]:
-    limit = min(spec.heads, _narrowest(spec)[1])
-    return [n for n in range(1, limit + 1) if n <= spec.kv_heads or n % spec.kv_heads == 0]
+def _limits(entry: Entry) -> Iterator[tuple[int, int, str]]:
+    """The most ranks, the number that a larger size must be a multiple of, and what it is."""
+    region = entry.inside(Region)
+    for meaning, size in zip(entry.dims, entry.shape, strict=True):
+        if meaning in _IN_COLUMNS:
+            yield size, 1, f"{_IN_COLUMNS[meaning]} {size}"
+        elif region and meaning == "heads":
+            heads = region.units["heads"]
+            groups = region.units.get("kv_heads", heads)
+            yield heads, groups, f"{heads} query heads in {groups} KV groups"
+        elif region and meaning == "groups":
+            yield region.units["groups"], 1, f"a recurrence of {region.units['groups']} groups"
+
+
+def _obstacles(limits: list[tuple[int, int, str]], size: int) -> list[str]:
+    return [what for most, step, what in limits if size > most or (size > step and size % step)]

@@ -4,7 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from lightron_core.data.tokenizer import Tokenizer
+from lightron_core.loading.tokenizer import Tokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}

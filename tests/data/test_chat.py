@@ -17,7 +17,7 @@ from lightron_core.data.chat.habits import find_habits
 from lightron_core.data.chat.template import Setting, Template
 from lightron_core.data.chat.turns import render_turns
 from lightron_core.data.messages import read_turns
-from lightron_core.data.tokenizer import Tokenizer
+from lightron_core.loading.tokenizer import Tokenizer
 
 TURNS = [
     ("system", "Be brief."),

@@ -16,7 +16,7 @@ import pytest
 from rows import corpus_of, epoch, texts_in
 
 from lightron_core import LightronError
-from lightron_core.model.hub import Hub
+from lightron_core.loading.hub import Hub
 
 TEXTS = ["plain words", 'a "quote", a comma; and\ttab', "two\nlines", "ünï 漢字 🙂", "42"]
 RECORDS = [{"text": text} for text in TEXTS]

@@ -11,8 +11,7 @@ import pytest
 from helpers import write_jsonl
 from rows import corpus_of, epoch
 
-from lightron_core import LightronError
-from lightron_core.data import cache
+from lightron_core import LightronError, cache
 from lightron_core.data.order import Mixture, shuffled
 
 X = -100

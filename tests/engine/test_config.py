@@ -6,7 +6,7 @@ from helpers import check_stack
 
 from lightron_core import LightronError, load_config
 from lightron_core.config.schema import TrainingOptions
-from lightron_core.engine.optimizer import learning_rate
+from lightron_core.engine.rates import learning_rate
 
 CLEAN = """\
 plugins:

@@ -71,9 +71,9 @@ def test_a_number_in_quotation_marks_is_a_number(tmp_path):
     assert (spec.hidden, spec.norm_eps) == (24, 1e-3)
 
 
-def test_a_plugin_that_needs_seams_lists_the_families(tmp_path):
+def test_a_plugin_that_needs_seams_points_to_the_families(tmp_path):
     config = tiny_config(tmp_path, stack("tp 3"), model={"config": GPT2})
-    with pytest.raises(LightronError, match=r"tp: needs the seams.* gpt2 .* llama, mistral"):
+    with pytest.raises(LightronError, match=r"tp: does not support this gpt2.* lists the families"):
         check_stack(config, 3)
 
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from lightron_core.model.parameters import Box, Init, initialise
+from lightron_core.boxes import Box
+from lightron_core.parameters import Init, initialise
 
 SHAPE = (3, 300, 500)
 

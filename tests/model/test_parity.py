@@ -23,11 +23,11 @@ from helpers import (
 from safetensors.torch import load_file, save_file
 
 from lightron_core import LightronError, parse_config
-from lightron_core.checkpoint import export
-from lightron_core.checkpoint.export import export_run
-from lightron_core.data.tokenizer import Tokenizer
-from lightron_core.engine.batch import collate
-from lightron_core.model.source import resolve_model
+from lightron_core.batches import collate
+from lightron_core.loading.source import resolve_model
+from lightron_core.loading.tokenizer import Tokenizer
+from lightron_core.run import exporting as export
+from lightron_core.run.exporting import export_run
 from lightron_core.testing import assert_equal_to_one_process, make_trainer, run_ranks, train
 
 SIZES = {
@@ -264,8 +264,6 @@ def test_export_shards_converts_and_overwrites_nothing(tmp_path, monkeypatch):
         ({}, {"tie_word_embeddings": True}, "the stored two differ"),
         ({}, {"is_causal": False}, "sets is_causal to False"),
         ({}, {"pad_token_id": 53}, "pad_token_id: found 53"),
-        ({}, {"hidden_act": "gelu"}, "hidden_act: found 'gelu'"),
-        ({}, {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "a rope_type among"),
         ({}, {"model_type": "novel", "auto_map": {"AutoConfig": "x.Y"}}, "trust_remote_code: true"),
     ],
 )
@@ -280,6 +278,21 @@ def test_what_is_not_used_is_refused_by_name(tmp_path, tensors, fields, message)
     )
     with pytest.raises(LightronError, match=message):
         train(config_for(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"hidden_act": "mish"}, "the activation 'mish' is not built in"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "a rope_type among"),
+    ],
+)
+def test_a_switch_that_a_family_lacks_leads_to_transformers_module(tmp_path, fields, cause):
+    config = tiny_config(tmp_path, [], "mistral", model_config=fields)
+    [warning] = check_stack(config, 1).ctx.warnings
+    assert cause in warning and "transformers' own module" in warning
+    with pytest.raises(LightronError, match=f"tp: does not support this mistral.*{cause}"):
+        check_stack(config.changed(plugins=["tp"]), 2)
 
 
 @pytest.mark.parametrize("name", ["config", "generation_config", "model.safetensors.index"])

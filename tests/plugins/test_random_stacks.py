@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import SEVEN, metrics, stored
 
-from lightron_core.model.spec import FAMILIES
+from lightron_core.model.family import FAMILIES
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
 
 SEEDS = range(*map(int, os.environ.get("LIGHTRON_DRAWS", "24").split(":")))
@@ -28,7 +28,7 @@ def draw_sizes(rng):
 
 
 def draw_model(rng, sizes):
-    family = rng.choice(["mixtral", "qwen3_moe"] if "ep" in sizes else FAMILIES)
+    family = rng.choice(["mixtral", "qwen3_moe"] if "ep" in sizes else sorted(FAMILIES.bundled()))
     tp = sizes.get("tp", 1)
     kv_heads = rng.choice([n for n in (1, 2, 3, 4) if n >= tp or tp % n == 0])
     heads = kv_heads * rng.randint(math.ceil(tp / kv_heads), 3)

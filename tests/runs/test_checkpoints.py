@@ -10,9 +10,9 @@ import torch
 from helpers import ROOT, checkpoints, fault, losses, metrics, stack, stored
 
 from lightron_core import LightronError, Plugin, hookimpl, load_config
-from lightron_core.checkpoint.export import export_run
 from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, describe_file
 from lightron_core.run import loop
+from lightron_core.run.exporting import export_run
 from lightron_core.testing import run_ranks, tiny_config, train
 
 

@@ -21,8 +21,8 @@ from helpers import (
 )
 
 from lightron_core import LightronError, Options, Plugin, hookimpl, load_config
-from lightron_core.checkpoint.export import export_run
 from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, reading_checkpoint
+from lightron_core.run.exporting import export_run
 from lightron_core.testing import RankFailure, tiny_config, train
 
 

@@ -9,7 +9,7 @@ from helpers import LIGHTRON, load_reference, metrics, run, stack, write_config,
 from safetensors.torch import load_file
 
 from lightron_core import load_config, parse_config
-from lightron_core.data.tokenizer import Tokenizer
+from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.testing import tiny_config, train
 
 

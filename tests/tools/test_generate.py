@@ -4,7 +4,7 @@ import pytest
 from helpers import GPT2, write_jsonl
 
 from lightron_core import LightronError
-from lightron_core.data.tokenizer import Tokenizer
+from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.testing import tiny_config, train
 
 TEMPLATE = (

@@ -1,12 +1,12 @@
 """`verify` fails where it should, and says where."""
 
 import pytest
-from helpers import check_stack, fault, stack
+from helpers import check_stack, fault, metrics, stack
 from planted import VICTIM
 
-from lightron_core.model.source import resolve_model
-from lightron_core.testing import assert_equal_to_one_process, tiny_config, verify
-from lightron_core.verify.shrinking import shrink_model
+from lightron_core.loading.source import resolve_model
+from lightron_core.testing import assert_equal_to_one_process, tiny_config, train, verify
+from lightron_core.verifying.shrinking import shrink_model
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,38 @@ def test_a_planted_error_is_named_with_the_smallest_stack(tmp_path, text, culpri
 def test_an_error_of_one_part_in_a_million_on_one_rank_is_found(tmp_path):
     verdict = verify(tiny_config(tmp_path, ["ddp", fault("drift", 2)], "llama"), 2)
     assert verdict.smallest_stack == ["ddp", "Fault"] and "of step 2" in verdict.failure
+
+
+@pytest.mark.parametrize(
+    ("when", "precision", "cause"),
+    [
+        ("evaluation", "fp64", "the loss of an evaluation"),
+        ("third step", "fp64", "the loss of step 3"),
+        ("bf16", "bf16", "of step 1"),
+    ],
+)
+def test_an_error_that_comes_only_at_times_is_found(tmp_path, when, precision, cause):
+    config = tiny_config(tmp_path, stack(f"ddp 2, planted:Skew: {{when: {when}}}"), "llama")
+    verdict = verify(config, precision=precision)
+    assert verdict.smallest_stack == ["Skew"] and cause in verdict.failure
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_right_stack_passes_in_bf16(tmp_path, family):
+    config = tiny_config(tmp_path, stack("tp 2, fsdp2 2"), family)
+    assert assert_equal_to_one_process(config, precision="bf16").tolerance < 0.25
+
+
+def test_a_term_without_a_gradient_is_found_although_both_sides_have_it(tmp_path):
+    verdict = verify(tiny_config(tmp_path, stack("planted:GradientlessZLoss, ddp 2"), "llama"))
+    assert "finite differences" in verdict.failure and "GradientlessZLoss" in verdict.failure
+
+
+def test_a_plugins_own_term_is_trained_on_and_counts_once(tmp_path):
+    plugins = stack("planted:ActivationPenalty, recompute, tp 2, cp-ring 2")
+    verdict = assert_equal_to_one_process(config := tiny_config(tmp_path, plugins, "llama"))
+    train(config.changed(plugins=plugins[:1]))
+    assert "finite differences" in str(verdict) and metrics(config)[0]["aux_loss"] > 0.01
 
 
 def test_a_stack_that_crashes_is_not_equal(tmp_path):

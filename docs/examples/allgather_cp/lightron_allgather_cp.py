@@ -46,6 +46,7 @@ class AllGatherCp(Plugin):
         self.group = ctx.mesh.group(ctx.mesh.axes[self.name])
         for attention in model.modules_of(Attention):
             attention.kernel = self.kernel
+            attention.claim(ctx.mesh.axes[self.name])  # `attend` applies a mask's sinks and cap
 
     @hookimpl
     def shard_batch(self, batch: Batch) -> None:

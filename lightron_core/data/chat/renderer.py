@@ -9,8 +9,8 @@ from typing import Any
 from lightron_core.data.chat.habits import Habits, find_habits
 from lightron_core.data.chat.template import Setting, Template
 from lightron_core.data.chat.turns import Rendered, render_turns
+from lightron_core.data.examples import Conversation
 from lightron_core.data.messages import Part, Turn
-from lightron_core.data.records import Conversation
 from lightron_core.data.values import error_at
 from lightron_core.data.workers import MEMORY_LIMIT, Overrun, map_in_processes
 from lightron_core.errors import LightronError

@@ -4,6 +4,7 @@ Queries are [rows, length, heads, head_dim]; keys and values may have another le
 heads. The log-sum-exp is [rows, length, heads], and -inf where a query sees no key.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from lightron_core.model.attention import flash, tiles
-from lightron_core.model.attention.mask import Mask, blank_result
+from lightron_core.model.attention.mask import Mask, blank_result, merge_sinks, sinks_gradient
 
 
 def attend_forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp, without autograd."""
+    """The output and log-sum-exp, without autograd and without the mask's sinks."""
     if not _has_values(q):
         return blank_result(q, q.dtype)
     return (flash if flash.supports(q) else tiles).forward(q, k, v, mask)
@@ -38,18 +39,20 @@ def _has_values(q: Tensor) -> bool:
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Any, mask: Mask) -> Tensor:
         out, lse = attend_forward(q, k, v, mask)
-        ctx.save_for_backward(q, k, v, out, lse)
-        ctx.mask = mask
+        merge_sinks(out, lse, sinks)
+        ctx.save_for_backward(q, k, v, out, lse, sinks)
+        ctx.mask = replace(mask, sinks=None)
         return out
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
-        return *attend_backward(gradient, q, k, v, out, lse, ctx.mask), None
+        q, k, v, out, lse, sinks = ctx.saved_tensors
+        gradients = attend_backward(gradient, q, k, v, out, lse, ctx.mask)
+        return *gradients, sinks_gradient(gradient, out, lse, sinks), None
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
     """The default kernel."""
-    return _Attend.apply(q, k, v, mask)
+    return _Attend.apply(q, k, v, mask.sinks, mask)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightron_core.engine.batch import PADDING, Places, to_device
+from lightron_core.batches import PADDING, Places, to_device
 from lightron_core.model import gpu
 from lightron_core.model.attention import tiles
 from lightron_core.model.attention.mask import Mask, blank_result, merge_result
@@ -127,7 +127,7 @@ def _whole(mask: Mask) -> _Band:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-    if mask.dropout:
+    if mask.dropout or mask.cap:
         return tiles.forward(q, k, v, mask)
     if lengths := _documents(mask, q.device):
         out, lse = _call_forward(_whole(mask), lengths, *(x.flatten(0, 1) for x in (q, k, v)))
@@ -143,7 +143,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor
 def backward(
     gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if mask.dropout:
+    if mask.dropout or mask.cap:
         return tiles.backward(gradient, q, k, v, out, lse, mask)
     if lengths := _documents(mask, q.device):
         flat = (x.flatten(0, 1) for x in (gradient, q, k, v, out, lse))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightron_core.engine.batch import PADDING, Places
-from lightron_core.model.base import at_least_fp32
+from lightron_core.batches import PADDING, Places
+from lightron_core.model.precision import at_least_fp32
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class Mask:
     window: int | None = None
     dropout: float = 0.0
     seed: int = 0
+    cap: float | None = None
+    """Scores become cap * tanh(scores / cap)."""
+    sinks: Tensor | None = field(default=None, compare=False)
+    """[heads]: a score that joins each query's softmax once, and has no value."""
 
     def visible(self) -> tuple[np.ndarray, np.ndarray]:
         """Each query's first key and the one after its last, as columns: two [rows, length]."""
@@ -42,6 +46,11 @@ class Mask:
         """The same queries against other tokens of their rows."""
         return replace(self, keys=keys, seed=self.seed + int(keys.index[0]) * 7_368_787)
 
+    def with_heads(self, heads: range) -> Mask:
+        """The mask for some of the query heads."""
+        sinks = None if self.sinks is None else self.sinks[heads.start : heads.stop]
+        return replace(self, sinks=sinks)
+
     def uncut(self) -> Mask:
         """The mask as it was before the latest cut of the sequence."""
         assert self.queries.uncut and self.keys.uncut
@@ -60,3 +69,20 @@ def merge_result(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor)
     share = torch.sigmoid(other_lse - lse).nan_to_num(0.0)  # NaN where neither saw a key
     out.lerp_(other_out.to(out.dtype), share.unsqueeze(-1))
     torch.logaddexp(lse, other_lse, out=lse)
+
+
+def merge_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> None:
+    """Let the sinks join a result over all keys, in place."""
+    if sinks is not None:
+        out *= torch.sigmoid(lse - sinks).unsqueeze(-1)
+        torch.logaddexp(lse, sinks.to(lse.dtype), out=lse)
+
+
+def sinks_gradient(
+    gradient: Tensor, out: Tensor, lse: Tensor, sinks: Tensor | None
+) -> Tensor | None:
+    """From the output's gradient, and the result that the sinks have joined."""
+    if sinks is None:
+        return None
+    pull = (gradient.to(lse.dtype) * out).sum(-1)
+    return -((sinks - lse).exp() * pull).sum((0, 1)).to(sinks.dtype)

@@ -1,7 +1,8 @@
 """Attention in tiles of queries, each against only the range of keys that it can see.
 
 That skips other documents, the future and what lies outside a window, and no mask is larger than
-a tile. The CPU's fused SDPA kernel computes a tile; dropout and fp32 on a GPU take plain matmuls.
+a tile. The CPU's fused SDPA kernel computes a tile; dropout, a cap and fp32 on a GPU take plain
+matmuls.
 """
 
 import math
@@ -11,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightron_core.engine.batch import to_device
+from lightron_core.batches import to_device
 from lightron_core.model.attention.mask import Mask, blank_result
-from lightron_core.model.base import at_least_fp32
+from lightron_core.model.precision import at_least_fp32
 
 _fused_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -77,7 +78,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor
     for number, tile in enumerate(_tiles(mask)):
         queries, tile_out, tile_lse = _heads_first(tile.queries, q, out, lse)
         inputs = queries, *_heads_first(tile.keys, k, v)
-        if q.is_cpu and not mask.dropout:
+        if q.is_cpu and not mask.dropout and not mask.cap:
             result = _fused_forward(*inputs, attn_mask=tile.bias(q))
         else:
             result = _plain_forward(inputs, tile.bias(q), mask, number)
@@ -94,7 +95,7 @@ def backward(
     for number, tile in enumerate(_tiles(mask)):
         tile_gradient, queries, *result = _heads_first(tile.queries, gradient, q, out, lse)
         inputs = queries, *_heads_first(tile.keys, k, v)
-        if q.is_cpu and not mask.dropout:
+        if q.is_cpu and not mask.dropout and not mask.cap:
             parts = _fused_backward(
                 tile_gradient, *inputs, *result, 0.0, False, attn_mask=tile.bias(q)
             )
@@ -112,8 +113,12 @@ def _grouped(inputs: tuple[Tensor, ...]) -> list[Tensor]:
     return [x.unflatten(1, (kv_heads, -1)).to(at_least_fp32(x.dtype)) for x in inputs]
 
 
-def _scores(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
+def _scores(q: Tensor, k: Tensor, cap: float | None) -> Tensor:
     scores = q @ k.mT / math.sqrt(q.shape[-1])
+    return cap * torch.tanh(scores / cap) if cap else scores
+
+
+def _masked(scores: Tensor, bias: Tensor | None) -> Tensor:
     return scores if bias is None else scores + bias
 
 
@@ -130,7 +135,7 @@ def _plain_forward(
     inputs: tuple[Tensor, ...], bias: Tensor | None, mask: Mask, number: int
 ) -> tuple[Tensor, Tensor]:
     q, k, v = _grouped(inputs)
-    scores = _scores(q, k, bias)
+    scores = _masked(_scores(q, k, mask.cap), bias)
     out = (scores.softmax(-1) * _kept(scores, mask, number)) @ v
     return out.flatten(1, 2), scores.logsumexp(-1).flatten(1, 2)
 
@@ -144,9 +149,12 @@ def _plain_backward(
     number: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, gradient, out, lse = _grouped((*inputs, gradient, *result))
-    weights = (_scores(q, k, bias) - lse.unsqueeze(-1)).exp()
+    scores = _scores(q, k, mask.cap)
+    weights = (_masked(scores, bias) - lse.unsqueeze(-1)).exp()
     kept = _kept(weights, mask, number)
     pull = (gradient * out).sum(-1, keepdim=True)
     score_gradient = weights * (gradient @ v.mT * kept - pull) / math.sqrt(q.shape[-1])
+    if mask.cap:
+        score_gradient *= 1 - (scores / mask.cap).square()
     dq, dk, dv = score_gradient @ k, score_gradient.mT @ q, (weights * kept).mT @ gradient
     return dq.flatten(1, 2), dk.sum(2), dv.sum(2)

@@ -1,0 +1,122 @@
+"""A micro-batch: rows of tokens, each of which knows its place in its row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+NO_TARGET = -100
+PADDING = -1
+SIDE, PAIR_START = "side", "pair_start"
+"""The fields of pairs: 0 on the first document and 1 on the second, and where the pair begins."""
+T = TypeVar("T")
+
+
+class Places:  # no dataclass, which FSDP2 would search for tensors at every layer
+    """Where tokens stand in their rows. Attention masks come from this alone, on the host."""
+
+    def __init__(self, index: np.ndarray, document: np.ndarray, uncut: Places | None = None):
+        self.index = index
+        """[length], ascending: each column's index in the whole row."""
+        self.document = document
+        """[rows, length]: the index at which each token's document begins, or PADDING."""
+        self.uncut = uncut
+        """The places before the latest cut."""
+        self._memo: dict[Hashable, Any] = {}
+
+    def select(self, columns: Sequence[int]) -> Places:
+        chosen = np.asarray(columns, dtype=np.int64)
+        return Places(self.index[chosen], self.document[:, chosen], uncut=self)
+
+    @property
+    def whole(self) -> Places:
+        """The places before any cut."""
+        return self.uncut.whole if self.uncut else self
+
+    def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`, worked out once for all the layers that ask."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return self._memo[key]
+
+    def forget(self) -> None:
+        """Drop what was remembered, so that a step's memory does not grow with its length."""
+        self._memo.clear()
+        if self.uncut:
+            self.uncut.forget()
+
+
+@dataclass(eq=False)
+class Batch:
+    """`fields` are [rows, length, ...] and are cut with the sequence; `extras` stay whole.
+
+    Every batch has the fields `input_ids`, `targets` (already shifted; NO_TARGET for no loss) and
+    `positions` (within the document; PADDING on padding).
+    """
+
+    fields: dict[str, Tensor]
+    places: Places
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.fields[name]
+
+    @property
+    def length(self) -> int:
+        return len(self.places.index)
+
+    def keep(self, columns: Sequence[int]) -> None:
+        """Keep only these columns, in ascending order, of every field."""
+        chosen = torch.tensor(columns, dtype=torch.long)
+        self.fields = {name: values[:, chosen] for name, values in self.fields.items()}
+        self.places = self.places.select(columns)
+
+    def add_field(self, name: str, values: Tensor, pad_value: float) -> None:
+        """Add a per-token field, which takes `pad_value` wherever the batch has padding."""
+        padding = torch.from_numpy(self.places.document == PADDING)
+        self.fields[name] = values.clone()
+        self.fields[name][padding] = pad_value
+
+    def move_to(self, device: torch.device) -> None:
+        # Found here, on the host, so that no forward pass has to wait for the device.
+        self.extras["scored"] = (self["targets"].flatten() != NO_TARGET).nonzero().flatten()
+        for group in (self.fields, self.extras):
+            for name, value in group.items():
+                if isinstance(value, Tensor):
+                    group[name] = to_device(value, device)
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor to `device` without making the host wait for it."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+Row = dict[str, np.ndarray]
+_PAD_VALUES = {"input_ids": 0, "targets": NO_TARGET, "positions": PADDING}
+
+
+def collate(rows: Sequence[Row], multiple: int, extra_fields: Sequence[str] = ()) -> Batch:
+    """Pad `rows` to the longest, rounded up to `multiple`. No rows give one row of padding.
+
+    `extra_fields` hold a number for each token, and 0 on padding.
+    """
+    longest = max((len(row["input_ids"]) for row in rows), default=1)
+    shape = len(rows) or 1, -(-longest // multiple) * multiple
+    arrays = {name: np.full(shape, value, dtype=np.int64) for name, value in _PAD_VALUES.items()}
+    arrays |= {name: np.zeros(shape, dtype=np.float32) for name in extra_fields}
+    for number, row in enumerate(rows):
+        for name, values in row.items():
+            arrays[name][number, : len(values)] = values
+    index, positions = np.arange(shape[1]), arrays["positions"]
+    places = Places(index, np.where(positions == PADDING, PADDING, index - positions))
+    if SIDE in arrays:
+        opens = (positions == 0) & (arrays[SIDE] == 0)
+        arrays[PAIR_START] = np.maximum.accumulate(np.where(opens, index, 0), axis=1)
+    return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, places)

@@ -1,0 +1,37 @@
+"""How a model's files held it, so that an export has the same tensors."""
+
+import json
+from dataclasses import astuple, dataclass, field
+from typing import Any
+
+from lightron_core.checkpoint.folder import Checkpoint
+from lightron_core.checkpoint.tensor_files import SafetensorsWeights, TypedTensor
+from lightron_core.model.naming import Link
+
+CARRIED = "carried.safetensors"
+
+
+@dataclass
+class Origin:
+    links: list[Link]
+    carried: dict[str, TypedTensor] = field(default_factory=dict)
+    """What training does not use, such as a vision tower."""
+    is_converted: bool = False
+    """transformers rearranged the files as it loaded them, and must undo that."""
+
+    def for_manifest(self) -> dict[str, Any]:
+        links = [json.dumps(astuple(link)) for link in self.links]  # one line each
+        return {"links": links, "is_converted": self.is_converted}
+
+    @staticmethod
+    def of(checkpoint: Checkpoint) -> "Origin | None":
+        """None for a checkpoint of release 0.1."""
+        manifest = checkpoint.manifest
+        if "links" not in manifest:
+            return None
+        links = [Link(*json.loads(link)) for link in manifest["links"]]
+        stored = SafetensorsWeights(
+            [checkpoint.path / CARRIED] if CARRIED in manifest["files"] else []
+        )
+        carried = {key: stored.tensor(key) for key in stored.shapes}
+        return Origin(links, carried, manifest["is_converted"])

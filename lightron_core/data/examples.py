@@ -1,0 +1,219 @@
+"""The forms of an example, and how the columns of a record make one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from lightron_core.batches import NO_TARGET
+from lightron_core.data.messages import Turn, decoded, plain_turn, read_turns
+from lightron_core.data.values import (
+    check_nesting,
+    integers_of,
+    parsed,
+    plain_name,
+    text_of,
+    truth_of,
+)
+from lightron_core.errors import LightronError
+
+MASKS = ("completion_mask", "assistant_masks")
+Numbers = dict[str, np.ndarray]
+
+
+@dataclass
+class Text:
+    text: str
+    opens: bool
+    closes: bool
+
+
+@dataclass
+class Conversation:
+    turns: list[Turn]
+    tools: Any = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """For the chat template."""
+    needs_template: bool = True
+    """False for a prompt and its completion, which can also be joined as they are."""
+    has_history: bool = False
+
+
+@dataclass
+class Tokens:
+    ids: np.ndarray
+    labels: np.ndarray | None = None
+    joins: bool = False
+    """Whether it goes on from the example before, as a part of the same text."""
+    fields: Numbers = field(default_factory=dict)
+    """For the objective: one number for each token."""
+
+
+@dataclass
+class Pair:
+    chosen: "Example"
+    rejected: "Example"
+
+
+Example = Text | Conversation | Tokens | Pair
+
+
+def make_example(values: dict[str, Any], opens: bool = True, closes: bool = True) -> Example | None:
+    """`values` has the columns of one form, by their usual names. None if it is empty."""
+    if "chosen" in values:
+        return _pair(values)
+    if "input_ids" in values:
+        return _tokens(values)
+    if "text" in values:
+        text = text_of(values["text"], "text")
+        is_part = not (opens and closes)
+        return Text(text, opens, closes) if text.strip() or is_part else None
+    conversation = _exchange(values)
+    return conversation and _with_context(conversation, values)
+
+
+def _with_context(conversation: Conversation, values: dict[str, Any]) -> Conversation:
+    history = _history(parsed(values.get("history"), "history"))
+    turns = history + conversation.turns
+    opening = plain_turn("system", text_of(values.get("system"), "system"))
+    if opening.message["content"] and turns[0].message != opening.message:
+        turns = [opening, *turns]
+    tools = parsed(values.get("tools"), "tools") or None
+    tools = list(map(decoded, tools)) if isinstance(tools, list) else tools
+    check_nesting(tools)
+    arguments = _template_arguments(values)
+    return replace(
+        conversation, turns=turns, tools=tools, arguments=arguments, has_history=bool(history)
+    )
+
+
+def _exchange(values: dict[str, Any]) -> Conversation | None:
+    """The turns of a record's main columns."""
+    for column in ("messages", "conversations"):
+        if column in values:
+            turns = read_turns(parsed(values[column], column))
+            return Conversation(turns) if turns else None
+    if "instruction" in values:
+        prompt, answer = _instruction(values), values["output"]
+    else:
+        prompt, answer = values["prompt"], values["completion"]
+    before, after = _turns_in(prompt), _turns_in(answer)
+    if not after and not (completion := text_of(answer, "completion")).strip():
+        return None
+    return Conversation(
+        [
+            *(replace(turn, learned=False) for turn in before),
+            *([] if before else [plain_turn("user", text_of(prompt, "prompt"))]),
+            *(after or [plain_turn("assistant", completion)]),
+        ],
+        needs_template=bool(before or after),
+    )
+
+
+def _turns_in(value: Any) -> list[Turn]:
+    """The turns of a prompt or completion, which a table holds as JSON. Text has none."""
+    if isinstance(value, list):
+        return read_turns(value)
+    items = decoded(value)
+    return read_turns(items) if isinstance(items, list) and all(map(_is_message, items)) else []
+
+
+def _is_message(item: Any) -> bool:
+    keys = set(map(plain_name, item)) if isinstance(item, dict) else set()
+    return {"from", "value"} <= keys or ("role" in keys and bool({"content", "tool_calls"} & keys))
+
+
+def _history(pairs: Any) -> list[Turn]:
+    """Alpaca's earlier questions and answers."""
+    if not pairs:
+        return []
+    if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
+        if isinstance(pairs, list) and all(isinstance(pair, dict) for pair in pairs):
+            return read_turns(pairs)
+        raise LightronError(f"`history` must be a list of [question, answer], found {pairs!r:.60}")
+    return [
+        plain_turn(role, text_of(text, "history"))
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _template_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
+    column = "chat_template_kwargs"
+    arguments = parsed(values.get(column), column, "an object") or {}
+    if not isinstance(arguments, dict):
+        raise LightronError(f"`{column}` must be an object, found {arguments!r:.60}")
+    own_columns = {
+        "enable_thinking": truth_of(values.get("enable_thinking")),
+        "reasoning_effort": text_of(values.get("reasoning_effort"), "reasoning_effort") or None,
+        "documents": decoded(values.get("documents")),
+    }
+    if not isinstance(own_columns["documents"], list) or not all(
+        isinstance(document, dict) for document in own_columns["documents"]
+    ):
+        del own_columns["documents"]  # not transformers' form, so a column with another meaning
+    arguments = {k: v for k, v in (*own_columns.items(), *arguments.items()) if v not in (None, [])}
+    check_nesting(arguments)
+    return arguments
+
+
+def _tokens(values: Mapping[str, Any]) -> Tokens | None:
+    arrays = {column: integers_of(value, column) for column, value in values.items()}
+    if (ids := arrays["input_ids"]) is None:
+        return None
+    for column, array in arrays.items():
+        if array is not None and len(array) != len(ids):
+            raise LightronError(
+                f"`{column}` has {len(array)} items, but `input_ids` has {len(ids)}"
+            )
+    labels = arrays.get("labels")
+    for column in MASKS:
+        if (learned := arrays.get(column)) is not None:
+            labels = np.where(learned != 0, ids if labels is None else labels, NO_TARGET)
+    if (real := arrays.get("attention_mask")) is not None:
+        ids, labels = ids[real != 0], None if labels is None else labels[real != 0]
+    return Tokens(ids, labels) if len(ids) else None
+
+
+def _pair(values: dict[str, Any]) -> Pair | None:
+    answers = [decoded(values[side]) for side in ("chosen", "rejected")]
+    if all(isinstance(a, list) and a and isinstance(a[0], int | float) for a in answers):
+        return Pair(*(_token_answer(values.get("prompt"), answer) for answer in answers))
+    if "instruction" in values:
+        values = values | {"prompt": _instruction(values)}
+    stored = values.get("conversations") or values.get("messages") or values.get("prompt")
+    before, after = _turns_in(stored), [_turns_in([a] if _is_message(a) else a) for a in answers]
+    if not any(after) and not before:
+        prompt = text_of(stored, "prompt")
+        texts = [text_of(values[side], side) for side in ("chosen", "rejected")]
+        if not all(text.strip() for text in texts):
+            return None
+        if not prompt:  # each text begins with its prompt, whose terms cancel
+            return Pair(*(Text(text, True, True) for text in texts))
+    if all(after) and after[0][0].role != "assistant":  # whole conversations, prompt and all
+        pairs = zip(after[0][:-1], after[1][:-1], strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0].message == pair[1].message, pairs)))
+        before, after = after[0][:shared], [turns[shared:] for turns in after]
+    needs_template = bool(before or any(after))
+    opening = before or [plain_turn("user", text_of(stored, "prompt"))]
+    sides = []
+    for turns, side in zip(after, ("chosen", "rejected"), strict=True):
+        answer = turns or [plain_turn("assistant", text_of(values[side], side))]
+        talk = _with_context(Conversation(opening + answer, needs_template=needs_template), values)
+        context = [replace(turn, learned=False) for turn in talk.turns[: -len(answer)]]
+        sides.append(replace(talk, turns=context + answer))
+    return Pair(*sides)
+
+
+def _token_answer(prompt: Any, answer: list[int]) -> Tokens:
+    first, second = (integers_of(each, "chosen") for each in (prompt or [], answer))
+    assert first is not None and second is not None
+    labels = np.concatenate([np.full_like(first, NO_TARGET), second])
+    return Tokens(np.concatenate([first, second]), labels)
+
+
+def _instruction(values: Mapping[str, Any]) -> str:
+    parts = (text_of(values.get(column), column) for column in ("instruction", "input"))
+    return "\n\n".join(filter(None, parts))

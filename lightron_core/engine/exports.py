@@ -1,0 +1,26 @@
+"""An export as plugins see it, before it is written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    shape: tuple[int, ...]
+    load: Callable[[], Tensor]
+
+
+@dataclass
+class Export:
+    """What will be written. Plugins that changed the model edit it first."""
+
+    tensors: dict[str, LazyTensor]
+    files: dict[str, bytes]
+    adapter_only: bool
+    """The user asked for what a plugin added, without the model."""
+    base_model: str | None
+    weights_name: str = "model"
+    renamed: dict[str, str | None] = field(default_factory=dict)
+    """transformers' name where it differs; None for a tensor that is a part of one of its."""

@@ -1,0 +1,95 @@
+"""Makes the model that a config describes, on the meta device."""
+
+import torch
+
+from lightron_core.config import Config
+from lightron_core.engine.stack import Stack
+from lightron_core.engine.trainer import declare_layout
+from lightron_core.errors import LightronError, suggest
+from lightron_core.loading.source import ModelSource
+from lightron_core.model import gpu
+from lightron_core.model.base import Model
+from lightron_core.model.decoder import Decoder
+from lightron_core.model.family import Family
+from lightron_core.model.foreign import ForeignModel, position_limit
+from lightron_core.model.spec import Unsupported
+from lightron_core.parameters import name_matches
+
+_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+
+
+def build_model(
+    config: Config, source: ModelSource, device: torch.device, stack: Stack
+) -> tuple[Model, list[str]]:
+    """The model, and warnings about what it will not do."""
+    default = torch.bfloat16 if gpu.has_bf16(device) else torch.float32
+    dtype, warnings = _DTYPES.get(config.training.precision, default), []
+    model: Model | None = None
+    reason = f"Lightron has no family for {source.config.model_type}."
+    if source.family:
+        try:
+            model = _build_decoder(source, source.family, dtype, stack)
+        except Unsupported as error:
+            if source.quantisation:
+                raise
+            warnings.append(f"{error} So the model runs through transformers' own module")
+            reason = str(error)
+    if model is None:
+        warnings += _check_foreign(config, source, stack, reason)
+        model = ForeignModel(source.config, dtype, device, source.options.trust_remote_code)
+    _freeze(model, source.options.frozen)
+    return model.double() if dtype == torch.float64 else model, warnings
+
+
+def _build_decoder(
+    source: ModelSource, family: Family, dtype: torch.dtype, stack: Stack
+) -> Decoder:
+    spec, rate = family.spec(), source.options.router_bias_rate
+    if rate and not spec.sparse_layers:
+        raise LightronError("model.router_bias_rate: this model has no experts to balance.")
+    decoder = family.build(spec.changed(router_bias_rate=rate), dtype)
+    decoder.naming = family.naming
+    # What splits the sequence is checked module by module, once it has wrapped the model.
+    splitting = declare_layout(stack).plugins_splitting("sequence")
+    for plugin in () if decoder.is_plain else stack.plugins:
+        if plugin.needs_seams and not plugin.reads_declarations and plugin not in splitting:
+            raise plugin.error(
+                f"knows only the blocks of llama and mixtral, and {source.config.model_type} has "
+                "others. A plugin that handles them sets `reads_declarations`."
+            )
+    return decoder
+
+
+def _check_foreign(config: Config, source: ModelSource, stack: Stack, reason: str) -> list[str]:
+    family = source.config.model_type
+    lack = f"does not support this {family}, which runs through transformers' own module. {reason}"
+    for plugin in stack.plugins:
+        if plugin.needs_seams:
+            raise plugin.error(
+                f"{lack} `lightron plugins` lists the families; any model can be split by rows."
+            )
+    if source.options.router_bias_rate:
+        raise LightronError(f"model.router_bias_rate: {lack}")
+    if (limit := position_limit(source.config)) and config.training.seq_length > limit:
+        raise LightronError(
+            f"training.seq_length: found {config.training.seq_length}, but this {family} has only "
+            f"{limit} positions."
+        )
+    values = source.config.get_text_config().to_dict().items()
+    return [
+        f"{key} is {value}, but transformers' module is trained without its auxiliary losses"
+        for key, value in values
+        if "loss" in key and isinstance(value, float) and value
+    ]
+
+
+def _freeze(model: Model, patterns: list[str]) -> None:
+    named = dict(model.named_parameters())
+    for pattern in patterns:
+        if not (matching := [name for name in named if name_matches(name, pattern)]):
+            words = {word for name in named for word in name.split(".") if not word.isdigit()}
+            raise LightronError(
+                f"model.frozen: no parameter matches {pattern!r}. {suggest(pattern, words)}"
+            )
+        for name in matching:
+            named[name].requires_grad_(False)

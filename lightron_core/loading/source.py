@@ -1,0 +1,90 @@
+"""The `model` section resolved: transformers' config, its family, and where its files are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightron_core.config.schema import ModelOptions, PluginChoice
+from lightron_core.errors import LightronError
+from lightron_core.loading.hub import Hub, small_files
+from lightron_core.loading.settings import make_config
+from lightron_core.loading.tokenizer import Tokenizer, find_tokenizer
+from lightron_core.model.family import FAMILIES, Family
+from lightron_core.textfile import read_json
+
+_READABLE_QUANTISATIONS = ("fp8", "fbgemm_fp8", "mxfp4", "modelopt", "compressed-tensors")
+
+
+@dataclass
+class ModelSource:
+    options: ModelOptions
+    config: Any
+    family: Family | None
+    """None for a model that runs through transformers' own module."""
+    folder: Path | None
+    tokenizer: Tokenizer | None
+    hub: Hub
+    overrides: dict[str, Any]
+    """How `config` differs from the model's own file."""
+    quantisation: dict[str, Any]
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether the decoder stands beside other parts, such as a vision tower."""
+        return self.config.get_text_config() is not self.config
+
+
+def resolve_model(
+    options: ModelOptions, hub: Hub | None = None, vocab_size: int | None = None
+) -> ModelSource:
+    """Reads no weights. `vocab_size` is that of a run which has begun, and so cannot grow."""
+    trusted, hub, folder = options.trust_remote_code, hub or Hub(), None
+    if options.name:
+        if options.revision and Path(options.name).expanduser().is_dir():
+            raise LightronError(f"model.revision: {options.name} is a folder, not a hub model.")
+        folder = hub.fetch(options.name, small_files(trusted), "model.name", options.revision)
+    if folder and not (folder / "config.json").is_file():
+        raise LightronError(f"model.name: {folder} has no config.json and no checkpoint.")
+    tokenizer = find_tokenizer(options, folder, hub)
+    values = read_json(folder / "config.json") if folder else {}
+    overrides = dict(options.config)
+    family = _find_family(options, overrides.get("model_type", values.get("model_type")))
+
+    quantisation = values.get("quantization_config") or {}
+    if family and quantisation.get("quant_method") in _READABLE_QUANTISATIONS:
+        overrides.setdefault("quantization_config", None)
+    is_wrapper = "text_config" in values or "text_config" in overrides
+    given = overrides.get("text_config", {}) if is_wrapper else overrides
+    if tokenizer and "vocab_size" not in given:
+        stored = (values.get("text_config", {}) if is_wrapper else values).get("vocab_size")
+        size = None if folder else tokenizer.size
+        if stored and family and (tokenizer.folder or options.new_tokens):
+            size = max(stored, vocab_size or tokenizer.text_size)
+        if size and size != stored:
+            overrides |= (
+                {"text_config": given | {"vocab_size": size}}
+                if is_wrapper
+                else {"vocab_size": size}
+            )
+
+    config = make_config(values, overrides, folder, trusted, family)
+    if family:
+        family.config = config
+    return ModelSource(options, config, family, folder, tokenizer, hub, overrides, quantisation)
+
+
+def _find_family(options: ModelOptions, model_type: object) -> Family | None:
+    if options.family:
+        is_foreign = options.family.name == "transformers"
+        return None if is_foreign else FAMILIES.make(options.family, "model.family")
+    if isinstance(model_type, str) and model_type in FAMILIES.installed():
+        return FAMILIES.make(PluginChoice.model_validate(model_type), f"model: {model_type}")
+    return None
+
+
+def read_model_config(name: str) -> Any:
+    return resolve_model(ModelOptions(name=name)).config

@@ -1,0 +1,202 @@
+"""A run's first weights: each rank reads or makes its own boxes, and nothing else."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lightron_core.boxes import Box
+from lightron_core.checkpoint.folder import Checkpoint, checkpoint_in
+from lightron_core.checkpoint.linked import best_links, read_linked
+from lightron_core.checkpoint.origin import Origin
+from lightron_core.checkpoint.storage import CheckpointWeights
+from lightron_core.checkpoint.tensor_files import SafetensorsWeights, weight_files
+from lightron_core.engine.context import Context
+from lightron_core.engine.layout import even_share
+from lightron_core.engine.ledger import Entry
+from lightron_core.engine.mesh import stable_seed
+from lightron_core.errors import LightronError
+from lightron_core.loading.converted import ConvertedWeights
+from lightron_core.loading.hub import WEIGHT_FILES
+from lightron_core.loading.source import ModelSource
+from lightron_core.model.base import Model
+from lightron_core.model.decoder import Decoder
+from lightron_core.model.naming import PLACES, Link, stored_shapes
+from lightron_core.parameters import initialise
+
+# Buffers that old releases of transformers saved, and that follow from the config.
+_DERIVED = r".*(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)"
+
+
+class Weights(Protocol):
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]: ...
+    def fingerprint(self) -> str: ...
+    def read(self, targets: dict[str, tuple[Box, Tensor]]) -> None: ...
+
+
+def twin_names(model: Model, entry: Entry) -> list[str]:
+    """The other names that transformers has for a tied parameter."""
+    if isinstance(model, Decoder):
+        is_tied = model.spec.tied and entry.name == "model.embed_tokens.weight"
+        return ["lm_head.weight"] if is_tied else []
+    paths = {module: path for path, module in model.named_modules()} if entry.homes[1:] else {}
+    return [f"{paths[module]}.{name}" for module, name in entry.homes[1:]]
+
+
+class FirstWeights:
+    """Making one checks names and shapes; `fill` reads."""
+
+    def __init__(self, source: ModelSource, model: Model, ctx: Context) -> None:
+        self._source, self._model, self._ctx = source, model, ctx
+        self._stored: Weights | None = None
+        self._links: dict[str, Link] = {}
+        self._rows: dict[str, int] = {}  # of the vocabularies that have grown
+        self.notes: list[str] = []
+        shapes = {entry.name: entry.shape for entry in ctx.ledger}
+        self.origin = Origin(next(model.naming.forms(shapes)) if model.naming else [])
+        if source.options.pretrained:
+            self._open(str(source.options.name))
+        for entry in ctx.ledger:
+            if entry.name not in self._links and entry.declaration.init is None:
+                raise LightronError(
+                    f"model: {entry.name} has no first values that a rank could make for its own "
+                    "part. Start from pretrained weights or, in a plugin, make it with `declare`."
+                )
+        self._fingerprint = self._stored.fingerprint() if self._stored else "random"
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def fill(self, seed: int) -> None:
+        for entry in self._ctx.ledger.held():
+            link, box, init = self._links.get(entry.name), entry.box, entry.declaration.init
+            if init and (link is None or entry.name in self._rows):
+                initialise(entry.tensor, box, entry.shape, init, stable_seed(seed, entry.name))
+            if self._stored and link:
+                target = entry.tensor.detach()
+                if rows := self._rows.get(entry.name):
+                    box = box.overlap(Box.whole((rows, *entry.shape[1:])))
+                    target = target[: box.sizes[0]]
+                read_linked(self._stored.read, link, box, target)
+            elif entry.first_values and box.numel:
+                entry.tensor.detach().copy_(entry.first_values(box))
+        self._stored = None
+
+    def _open(self, name: str) -> None:
+        source = self._source
+        if checkpoint := checkpoint_in(Path(name).expanduser()):
+            self._open_checkpoint(name, checkpoint)
+            return
+        folder = source.hub.fetch(name, WEIGHT_FILES, "model.name", source.options.revision)
+        stored = SafetensorsWeights(
+            weight_files(folder), source.quantisation.get("weight_block_size")
+        )
+        if stored.quantised:
+            self.notes.append(
+                f"{len(stored.quantised):,} quantised tensors become ordinary weights"
+            )
+        try:
+            links, unused = self._match(stored)
+            self.origin = Origin(links, {key: stored.tensor(key) for key in unused})
+        except LightronError:
+            if isinstance(self._model, Decoder):
+                raise
+            trusted = source.options.trust_remote_code
+            converted = ConvertedWeights(stored, folder, source.config, trusted)
+            self._match(converted)
+            self.origin = Origin([], converted.dropped, is_converted=not trusted)
+
+    def _open_checkpoint(self, name: str, checkpoint: Checkpoint) -> None:
+        changes = self._ctx.stack.model_changes()
+        for plugin, options in checkpoint.manifest["identity"]["plugins"].items():
+            if changes.get(plugin, options) | options != changes.get(plugin, options):
+                raise LightronError(
+                    f"model.name: {name} was trained with `{plugin}: {options}`. Give the same "
+                    "options, or start from its export."
+                )
+        unused = self._match(stored := CheckpointWeights(checkpoint))[1]
+        self.origin.carried = {key: stored.tensor(key) for key in unused}
+        self.origin = Origin.of(checkpoint) or self.origin
+
+    def _match(self, stored: Weights) -> tuple[list[Link], list[str]]:
+        """The links of all stored parameters, tied twins included, and the other stored keys."""
+        ledger, naming = self._ctx.ledger, self._model.naming
+        shapes = {entry.name: entry.shape for entry in ledger}
+        twins = {twin: entry.name for entry in ledger for twin in twin_names(self._model, entry)}
+        shapes |= {twin: shapes[name] for twin, name in twins.items()}
+        links = best_links(naming, shapes, stored.shapes)
+        expected, found = stored_shapes(links, shapes), []
+        self._stored, self._links = stored, {}
+        for link in links:
+            entry, keys = ledger[twins.get(link.name, link.name)], link.keys(shapes[link.name])
+            if not any(key in stored.shapes for key in keys):
+                continue
+            for key in keys:
+                self._check_shape(entry, key, stored.shapes.get(key), expected[key])
+            found.append(link := replace(link, name=entry.name))
+            if (first := self._links.setdefault(entry.name, link)) != link:
+                self._check_tie(stored, first.key, link.key)
+        for link in links:
+            if (
+                link.name not in twins
+                and link.name not in self._links
+                and not ledger[link.name].declaration.added
+            ):
+                raise LightronError(f"model.name: its weights lack {link.key}.")
+
+        used = {key for link in found for key in link.keys(shapes[link.name])}
+        unused = [key for key in stored.shapes if key not in used]
+        if extra := [key for key in unused if not self._is_carried(key)]:
+            raise LightronError(
+                f"model.name: its weights have {len(extra)} tensor(s) that this model has no place "
+                f"for, such as {extra[0]}. They would be lost; give the config and the plugins "
+                "that they were trained with."
+            )
+        return found, unused
+
+    def _is_carried(self, key: str) -> bool:
+        naming, text = self._model.naming, self._source.config.get_text_config()
+        if re.fullmatch(f"{_DERIVED}|{naming.carried if naming else 'mtp[.].*'}", key):
+            return True
+        if self._source.is_wrapper and naming:  # all that stands beside the decoder
+            places = [PLACES[place] for place in ("wrapped", "wrapped first")]
+            if not key.startswith(("model.layers.", *(word for each in places for word in each))):
+                return True
+        # Layers that predict further tokens may be stored after the last.
+        layer = re.search(r"\blayers\.(\d+)\.", key)
+        further = getattr(text, "num_nextn_predict_layers", 0) or 0
+        return layer is not None and 0 <= int(layer[1]) - text.num_hidden_layers < further
+
+    def _check_shape(
+        self, entry: Entry, key: str, found: tuple[int, ...] | None, expected: tuple[int, ...]
+    ) -> None:
+        if found is None:
+            raise LightronError(f"model.name: its weights lack {key}.")
+        has_vocabulary = entry.dims[:1] == ("vocab",) and found[1:] == expected[1:]
+        if has_vocabulary and found[0] < expected[0]:
+            self._rows[entry.name] = found[0]
+            self.notes.append(f"{key} grows from {found[0]:,} rows to {expected[0]:,}")
+        elif found != expected:
+            raise LightronError(
+                f"model.name: {key} is {list(found)} in its weights, but the config makes it "
+                f"{list(expected)}. Remove the sizes from model.config or, to keep them and not "
+                "the weights, set `model.weights: random`."
+            )
+
+    def _check_tie(self, stored: Weights, key: str, twin: str) -> None:
+        """Every row is compared, each by one rank."""
+        shape, mesh = stored.shapes[key], self._ctx.mesh
+        rows = even_share(shape[0], mesh.size, mesh.rank)
+        for start in rows[::4096]:
+            box = Box.whole(shape).narrow(0, range(start, min(start + 4096, rows.stop)))
+            first, second = torch.empty(2, *box.sizes)
+            stored.read({key: (box, first), twin: (box, second)})
+            if not torch.equal(first, second):
+                raise LightronError(
+                    f"model.name: the config ties {twin} to {key}, but the stored two differ. "
+                    "Set `model.config: {tie_word_embeddings: false}` to keep both."
+                )

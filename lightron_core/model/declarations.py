@@ -1,0 +1,67 @@
+"""What modules say of themselves, so that plugins can act on a decoder of any family."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from lightron_core.batches import Batch, Places
+from lightron_core.engine.layout import Axis
+
+End = Literal["first", "last"]
+Mix = Callable[[Tensor, Places, range], Tensor]
+
+
+class Block(nn.Module):
+    """A module that some axes cannot split unless a plugin takes charge of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.claimed: set[str] = set()
+
+    def claim(self, axis: Axis) -> None:
+        """Say that the module now computes correctly, although `axis` splits it."""
+        self.claimed.add(axis.name)
+
+
+class Region(Block):
+    """Its heads or FFN columns can be dealt out, and its result is then the sum of the ranks'.
+
+    Its first argument enters it, and its result (or the first of them) leaves it.
+    """
+
+    units: Mapping[str, int] = {}
+    """For each of its dimensions that is cut in heads or groups: how many of them there are."""
+    first_head = 0
+    """Where this rank's heads begin, so that other heads draw other dropout."""
+
+
+class TokenMixer(Block):
+    """Its result at one token depends on others, so it is wrong on a part of the sequence."""
+
+
+class Recurrence(Region, TokenMixer):
+    """Mixes tokens in their order, in groups of channels that do not depend on each other.
+
+    Its forward pass calls `across_tokens`, which reaches `mix` through the seams.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernel: Mix = self.mix
+        """The inner seam, which one plugin may replace."""
+        self.exchange: Mix = lambda x, places, groups: self.kernel(x, places, groups)
+        """The outer seam, which any number may wrap."""
+
+    @torch.compiler.disable  # the documents differ in every batch
+    def across_tokens(self, x: Tensor, batch: Batch) -> Tensor:
+        """`mix` for this rank's [rows, length, groups, inputs]."""
+        return self.exchange(x, batch.places, range(x.shape[2]))
+
+    def mix(self, x: Tensor, places: Places, groups: range) -> Tensor:
+        """From [rows, whole length, groups, inputs] to [rows, whole length, groups, outputs].
+
+        `groups` says which of this rank's groups `x` has. There may be none.
+        """
+        raise NotImplementedError

@@ -1,0 +1,56 @@
+"""What a family is: how to build a decoder from one of transformers' configs, and its names."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from lightron_core.engine.component import Component
+from lightron_core.engine.discovery import Registry
+from lightron_core.model.decoder import Decoder
+from lightron_core.model.layers import Layer
+from lightron_core.model.naming import Naming
+from lightron_core.model.spec import Spec, read_spec
+
+
+class Family(Component):
+    """The base of every family. As it stands it builds a llama; override what differs."""
+
+    config: Any
+    """transformers' config of the model. It is set before any method but `defaults` is called."""
+    config_class: ClassVar[type | None] = None
+    """For a `model_type` that transformers does not have: a subclass of its PreTrainedConfig."""
+    naming: ClassVar[Naming] = Naming()
+    decoder_class: ClassVar[type[Decoder]] = Decoder
+    test_config: ClassVar[Mapping[str, Any]] = {}
+    """Keys that make a tiny model of it, over those of a tiny llama. None leaves a key out."""
+
+    @property
+    def text_config(self) -> Any:
+        """The decoder's part of `config`."""
+        return self.config.get_text_config()
+
+    def defaults(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Values for keys that a config leaves out, where transformers' own would not fit it."""
+        return {}
+
+    def spec(self) -> Spec:
+        return read_spec(self.text_config)
+
+    def layer(self, spec: Spec, number: int) -> nn.Module:
+        return Layer(spec, number)
+
+    def rotary(self, spec: Spec) -> nn.Module | None:
+        """A module from (positions, dtype) to what `Decoder.phases` gives. None takes `Rotary`."""
+        return None
+
+    def build(self, spec: Spec, dtype: torch.dtype) -> Decoder:
+        return self.decoder_class(self.text_config, spec, dtype, self.layer, self.rotary(spec))
+
+    def shrunk(self, layers: int) -> Mapping[str, Any]:
+        """For `verify`: small values for its own sizes, in a model of `layers` layers."""
+        return {}
+
+
+FAMILIES = Registry("lightron.families", Family)

@@ -1,0 +1,196 @@
+"""A decoder's logits, made a piece at a time and made again in backward.
+
+The number of pieces, and the size to which each is padded for `Head.combine`, follow from the
+batch's shape alone, so the ranks' traffic does not depend on which tokens have a target.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightron_core.batches import Batch
+from lightron_core.engine.layout import even_share
+from lightron_core.model.linear import add_product, bypasses_autograd
+from lightron_core.model.precision import at_least_fp32
+from lightron_core.model.prediction import FrozenLogits, Vocabulary
+from lightron_core.model.vocabulary import Head, localise, piece_size
+
+_TEMPORARIES = 8  # about how many tensors like its logits a function of them holds
+
+
+class _Reading(Protocol):
+    """Some numbers for each token, from a piece of logits that it may overwrite."""
+
+    def values(self, logits: Tensor, piece: slice) -> Tensor: ...
+    def errors(self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor) -> Tensor: ...
+
+
+class _InPieces(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, head: Head, pieces: list[slice], reading: _Reading
+    ) -> Tensor:
+        matrix = weight.to(x.dtype)
+        parts = [reading.values(_logits(x[p], matrix, head)[0], p) for p in pieces]
+        ctx.save_for_backward(x, values := torch.cat(parts))
+        ctx.weight, ctx.head, ctx.pieces, ctx.reading = weight, head, pieces, reading
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, values), weight = ctx.saved_tensors, ctx.weight
+        matrix, x_gradient, exact = weight.to(x.dtype), torch.empty_like(x), at_least_fp32(x.dtype)
+        in_place = bypasses_autograd(weight) and getattr(weight.grad, "dtype", None) == exact
+        total = weight.grad if in_place else None
+        for piece in ctx.pieces:
+            logits, slopes = _logits(x[piece], matrix, ctx.head)
+            errors = ctx.reading.errors(logits, piece, values[piece], gradient[piece]).to(x.dtype)
+            errors = errors if slopes is None else errors.mul_(slopes)
+            torch.mm(errors, matrix, out=x_gradient[piece])
+            if weight.requires_grad:
+                total = add_product(total, errors.T, x[piece], exact)
+            del logits, errors  # or two pieces would exist at once
+        weight_gradient = None if in_place or total is None else total.to(weight.dtype)
+        return x_gradient, weight_gradient, None, None, None
+
+
+def _logits(x: Tensor, matrix: Tensor, head: Head) -> tuple[Tensor, Tensor | None]:
+    slopes = head.apply_cap(logits := x @ matrix.T)
+    return logits.to(at_least_fp32(x.dtype)), slopes
+
+
+@dataclass
+class _WholeVocabulary(Vocabulary):
+    head: Head
+    size: int
+
+    def combine(self, normalisers: Tensor, summands: Tensor) -> Tensor:
+        both = F.pad(torch.cat([normalisers, summands], 1), (0, 0, 0, self.size - len(summands)))
+        return self.head.combine(both)[: len(summands)]
+
+    def add_up(self, summands: Tensor) -> Tensor:
+        return self.combine(torch.zeros_like(summands), summands)[:, 1:]
+
+    def sum(self, values: Tensor) -> Tensor:
+        return _Combine.apply(super().sum(values), self, False)
+
+    def logsumexp(self, values: Tensor) -> Tensor:
+        return _Combine.apply(super().logsumexp(values), self, True)
+
+
+class _Combine(torch.autograd.Function):
+    """Every rank uses the result on its own slice, so the result's gradients are summed."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, vocabulary: _WholeVocabulary, is_log: bool) -> Tensor:
+        whole = vocabulary.combine(own, own)[:, :1] if is_log else vocabulary.add_up(own)
+        ctx.vocabulary, ctx.share = vocabulary, (own - whole).exp() if is_log else 1
+        return whole.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.vocabulary.add_up(gradient) * ctx.share, None, None
+
+
+@dataclass
+class _NormalisersAndTargets:
+    vocabulary: _WholeVocabulary
+    targets: Tensor
+
+    def values(self, logits: Tensor, piece: slice) -> Tensor:
+        local, here = self._targets_in(logits, piece)
+        peak, picked = logits.amax(1, keepdim=True), logits.gather(1, local)
+        normalisers = peak + logits.sub_(peak).exp_().sum(1, keepdim=True).log()
+        return self.vocabulary.combine(normalisers, picked * here)
+
+    def errors(self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor) -> Tensor:
+        local, here = self._targets_in(logits, piece)
+        errors = logits.sub_(values[:, :1]).exp_().mul_(gradient[:, :1])
+        return errors.scatter_add_(1, local, gradient[:, 1:] * here)
+
+    def _targets_in(self, logits: Tensor, piece: slice) -> tuple[Tensor, Tensor]:
+        start = self.vocabulary.head.vocab_start
+        return localise(self.targets[piece, None], start, logits.shape[1])
+
+
+@dataclass
+class _Mapped:
+    vocabulary: _WholeVocabulary
+    function: Callable[..., Tensor]
+    others: tuple[FrozenLogits, ...]
+
+    def values(self, logits: Tensor, piece: slice) -> Tensor:
+        others = (other.piece(piece) for other in self.others)
+        return self.function(self.vocabulary, logits, *others).flatten()
+
+    def errors(self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor) -> Tensor:
+        with torch.enable_grad():
+            again = self.values(logits.requires_grad_(), piece)
+        # All slices have the same result, so one of them starts its gradient.
+        is_first = self.vocabulary.head.vocab_start == 0
+        return torch.autograd.grad(again, logits, gradient * is_first)[0]
+
+
+@dataclass
+class _Frozen:
+    x: Tensor
+    matrix: Tensor
+    head: Head
+
+    def piece(self, targets: slice) -> Tensor:
+        return _logits(self.x[targets], self.matrix, self.head)[0]
+
+
+@dataclass
+class HeadLogits:
+    """The `Logits` of a decoder's last hidden states."""
+
+    head: Head
+    x: Tensor
+    batch: Batch
+    tied: Tensor | None
+
+    def cross_entropy(self) -> Tensor:
+        return self.head(self.x, self.batch["targets"], self.batch.extras["scored"], self.tied)
+
+    def normalisers_and_targets(self) -> Tensor:
+        return self._in_pieces(piece_size(self.x.dtype), _NormalisersAndTargets)
+
+    def map(self, function: Callable[..., Tensor], others: tuple[FrozenLogits, ...]) -> Tensor:
+        most = piece_size(self.x.dtype) // _TEMPORARIES
+        return self._in_pieces(most, lambda vocabulary, _: _Mapped(vocabulary, function, others))
+
+    def frozen(self) -> FrozenLogits:
+        def keep(x: Tensor, weight: Tensor, _: Tensor) -> _Frozen:
+            # A frozen weight never changes, but a plugin that shards it frees it after each pass.
+            kept = vars(self.head)
+            if "_frozen_matrix" not in kept:
+                kept["_frozen_matrix"] = weight.detach().to(x.dtype, copy=True)
+            return _Frozen(x.detach(), kept["_frozen_matrix"], self.head)
+
+        return self._read(keep)
+
+    def _in_pieces(
+        self, most: int, reading: Callable[[_WholeVocabulary, Tensor], _Reading]
+    ) -> Tensor:
+        tokens = self.batch["targets"].numel()
+        count = math.ceil(tokens / most)
+        vocabulary = _WholeVocabulary(self.head, math.ceil(tokens / count))
+
+        def read(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+            shares = (even_share(len(x), count, number) for number in range(count))
+            pieces = [slice(share.start, share.stop) for share in shares]
+            return _InPieces.apply(x, weight, self.head, pieces, reading(vocabulary, targets))
+
+        return self._read(read)
+
+    def _read(self, read: Callable[[Tensor, Tensor, Tensor], Any]) -> Any:
+        batch = self.batch
+        return self.head(self.x, batch["targets"], batch.extras["scored"], self.tied, read)

@@ -1,0 +1,81 @@
+"""What an objective is: the form of its examples, and a loss from the model's prediction."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from lightron_core.config import Config
+from lightron_core.engine.component import Component
+from lightron_core.engine.discovery import Registry
+from lightron_core.model.prediction import Prediction
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of numbers: one for an example, or one for each token, unshifted like `labels`."""
+
+    name: str
+    required: bool = True
+    """If not, an example without it has NaN."""
+    typical: tuple[float, float] = (-1.0, 2.0)
+    """The range from which `verify` makes up values."""
+
+
+@dataclass(frozen=True)
+class SecondModel:
+    """A frozen model that runs under the same stack, just before each step."""
+
+    name: str | None = None
+    """As `model.name`. By default it is the model that the run began with."""
+
+
+class Terms(NamedTuple):
+    """Sums over this rank's tokens. The step divides each by its count of targets or pairs."""
+
+    loss: Tensor
+    auxiliary: Tensor | None = None
+    """It is trained on, and reported apart as `aux_loss`."""
+    metrics: Mapping[str, Tensor] = MappingProxyType({})
+
+
+class Objective(Component):
+    """The base of every objective. Its own loss is plain cross-entropy."""
+
+    pairs: ClassVar[bool] = False
+    """Its examples have a `chosen` and a `rejected` answer, and the loss is a mean over pairs."""
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        """Its loss is plain cross-entropy, so an evaluation has a perplexity."""
+        return False
+
+    @property
+    def fields(self) -> Mapping[str, Column]:
+        """What it needs of the data. `batch[name]` then has the number for each target."""
+        return {}
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        """The names in its terms' `metrics`."""
+        return ()
+
+    @property
+    def second_model(self) -> SecondModel | None:
+        return None
+
+    def observe(self, prediction: Prediction) -> Any:
+        """What to keep of the second model's prediction. `loss` gets it as `observed`."""
+        return prediction.logprobs
+
+    def loss(self, prediction: Prediction) -> Terms:
+        return Terms(prediction.cross_entropy())
+
+
+OBJECTIVES = Registry("lightron.objectives", Objective)
+
+
+def make_objective(config: Config) -> Objective:
+    return OBJECTIVES.make(config.objective, f"objective {config.objective.name}")

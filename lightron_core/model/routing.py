@@ -1,0 +1,99 @@
+"""A mixture of experts: top-k routing that drops no token, and keeps the load in balance."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightron_core.batches import PADDING, Batch
+from lightron_core.model.experts import Experts
+from lightron_core.model.linear import Linear
+from lightron_core.model.precision import at_least_fp32
+from lightron_core.model.spec import Spec
+from lightron_core.parameters import Init, declare
+
+
+class Load(NamedTuple):
+    """What a layer's router did with a micro-batch."""
+
+    balance_loss: Tensor
+    counts: Tensor
+
+
+class MixtureOfExperts(nn.Module):
+    score_bias: Tensor | None
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        # Not "experts": every rank routes among all of them.
+        scores = "scores", spec.experts
+        self.gate: nn.Module = Linear(("hidden", spec.hidden), scores, spec.init)
+        self.experts = Experts(spec)
+        self.row_sum: Callable[[Tensor], None] = lambda counts: None
+        if spec.router_bias_rate or spec.choice_bias:
+            declare(self, "score_bias", [scores], Init(), added=not spec.choice_bias, trained=False)
+        else:
+            self.score_bias = None
+
+    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Load]:
+        return self.route(x, x, batch)
+
+    @torch.compiler.disable  # the counts differ in every batch
+    def route(self, judged: Tensor, x: Tensor, batch: Batch) -> tuple[Tensor, Load]:
+        """Choose experts for `judged`, and mix what they make of `x`."""
+        spec, exact = self.spec, at_least_fp32(judged.dtype)
+        if spec.score_function == "softmax":
+            scores = shares = self.gate(judged).softmax(-1, dtype=exact)
+        else:
+            scores = self.gate(judged.to(exact)).sigmoid()
+            shares = scores / scores.sum(-1, keepdim=True)
+        chosen = self._choose(scores.detach())
+        weights = scores.gather(-1, chosen)
+        if spec.normalises_top_k:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if spec.routed_scale != 1:
+            weights = weights * spec.routed_scale
+
+        # Padding goes to an expert past the last, and is cut off.
+        real = (batch["positions"] != PADDING).unsqueeze(-1)
+        chosen = chosen.masked_fill(~real, spec.experts).flatten(1)
+        row_counts = chosen.new_zeros(len(chosen), spec.experts + 1)
+        row_counts.scatter_add_(1, chosen, torch.ones_like(chosen))
+        row_counts = row_counts[:, :-1].contiguous()
+        routed = int((batch.places.document != PADDING).sum()) * spec.top_k
+        order, counts = chosen.flatten().argsort(stable=True)[:routed], row_counts.sum(0)
+        loss = self._balance_loss(shares * real, row_counts)
+        return self.experts(x, weights, order, counts), Load(loss, counts)
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        spec = self.spec
+        if self.score_bias is not None:
+            scores = scores + self.score_bias
+        if spec.top_groups < spec.expert_groups:
+            groups = scores.unflatten(-1, (spec.expert_groups, -1))
+            best = groups.topk(2).values.sum(-1).topk(spec.top_groups).indices
+            closed = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter_(-1, best, False)
+            scores = groups.masked_fill(closed.unsqueeze(-1), -math.inf).flatten(-2)
+        return scores.topk(spec.top_k).indices
+
+    def _balance_loss(self, probabilities: Tensor, row_counts: Tensor) -> Tensor:
+        """Each row's experts * sum(share of tokens * mean probability), summed over the rows.
+
+        With the whole row's counts it is linear in the tokens, so the parts of a cut row add up.
+        """
+        spec = self.spec
+        if not spec.balance_weight:
+            return probabilities.new_zeros(())
+        self.row_sum(row_counts)
+        counts = row_counts.to(probabilities.dtype)
+        lengths = (counts.sum(1, keepdim=True) / spec.top_k).clamp(min=1)
+        loss = (counts * probabilities.sum(1) / lengths.square()).sum()
+        return loss * (spec.experts * spec.balance_weight / len(spec.sparse_layers))
+
+    def balance(self, counts: Tensor) -> None:
+        if self.score_bias is not None:
+            change = self.spec.router_bias_rate * (counts.mean() - counts).sign()
+            self.score_bias += change.to(self.score_bias)

@@ -1,0 +1,185 @@
+"""Writes a checkpoint as a transformers folder, holding one tensor at a time."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightron_core.checkpoint.folder import Checkpoint, reading_checkpoint
+from lightron_core.checkpoint.linked import as_stored
+from lightron_core.checkpoint.older_readers import for_older_readers
+from lightron_core.checkpoint.origin import Origin
+from lightron_core.checkpoint.storage import WEIGHTS, Reader
+from lightron_core.checkpoint.tensor_files import TypedTensor, write_safetensors
+from lightron_core.config.schema import PluginChoice
+from lightron_core.engine.exports import Export, LazyTensor
+from lightron_core.engine.stack import Stack
+from lightron_core.errors import LightronError, suggest
+from lightron_core.loading.converted import unconverted
+from lightron_core.model.family import FAMILIES
+from lightron_core.model.naming import Link
+from lightron_core.model.precision import at_least_fp32
+from lightron_core.textfile import as_json
+
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+_SHARD_BYTES = 5 * 10**9
+_UNFINISHED = ".unfinished"
+
+
+def export_run(
+    run: Path,
+    target: Path,
+    dtype: str = "float32",
+    adapter_only: bool = False,
+    trusted: Sequence[str] = (),
+) -> list[str]:
+    """Export the newest checkpoint of `run`, and return what the user should be told.
+
+    Of the plugins that the checkpoint names as `file.py:Class`, those in `trusted` may run.
+    """
+    if dtype not in DTYPES:
+        raise LightronError(f"--dtype: found {dtype!r}. {suggest(dtype, DTYPES)}")
+    if target.exists() and not (target.is_dir() and _is_empty(target)):
+        raise LightronError(f"{target} exists already. Remove it, or name a new or empty folder.")
+    with reading_checkpoint(run) as checkpoint:
+        if not checkpoint:
+            raise LightronError(
+                f"{run} is no run folder with checkpoints. Give a config's output_dir."
+            )
+        export = _gather(checkpoint, adapter_only, trusted)
+        return _write(checkpoint, export, target, dtype)
+
+
+def _is_empty(folder: Path) -> bool:
+    return all(entry.name in ("lost+found", _UNFINISHED) for entry in folder.iterdir())
+
+
+def _gather(checkpoint: Checkpoint, adapter_only: bool, trusted: Sequence[str]) -> Export:
+    reader, manifest = Reader(checkpoint, checked=True), checkpoint.manifest
+
+    def load(key: str) -> torch.Tensor:
+        return reader.whole(key).to(at_least_fp32(reader.dtype(key)))
+
+    tensors = {
+        key.removeprefix(WEIGHTS): LazyTensor(shape, partial(load, key))
+        for key, shape in sorted(reader.shapes.items())
+        if key.startswith(WEIGHTS)
+    }
+    if not tensors:
+        raise LightronError(f"the checkpoint {checkpoint.path} has no weights.")
+    names = [name for name in manifest["files"] if name.startswith("model/")]
+    files = {name.removeprefix("model/"): (checkpoint.path / name).read_bytes() for name in names}
+    export = Export(tensors, files, adapter_only, manifest["config"]["model"]["name"])
+    export.renamed = manifest.get("renamed", {})
+    for plugin in Stack(_editors(checkpoint, trusted)).plugins:
+        plugin.edit_export(export)
+    if adapter_only and export.weights_name == "model":
+        raise LightronError(f"--adapter: {checkpoint.path} was not trained with adapters.")
+    return export
+
+
+def _editors(checkpoint: Checkpoint, trusted: Sequence[str]) -> list[PluginChoice]:
+    """A checkpoint may be a stranger's, so it cannot name code to run without the user's leave."""
+    manifest, choices = checkpoint.manifest, []
+    for name, options in manifest["identity"]["plugins"].items():
+        if ":" not in name or name in trusted:
+            choices.append(PluginChoice.model_validate({name: options}))
+        elif name in manifest.get("export_editors", [name]):
+            raise LightronError(
+                f"{checkpoint.path} was trained with the plugin {name}, whose code may have to "
+                f"edit the export. To let it run, add `--trust {name}`."
+            )
+    return choices
+
+
+def _write(checkpoint: Checkpoint, export: Export, target: Path, dtype: str) -> list[str]:
+    manifest, origin = checkpoint.manifest, Origin.of(checkpoint)
+    notes = [f"Exported step {manifest['step']} to {target}."]
+    added = {n: export.tensors.pop(n) for n in manifest["added"] if n in export.tensors}
+    if added:
+        notes.append(
+            f"warning: transformers has no place for {len(added)} tensor(s) such as {min(added)}, "
+            "and computes without them. They are in lightron_extras.safetensors."
+        )
+    config = json.loads(export.files.pop("config.json"))
+    tensors = export.tensors
+    if not export.adapter_only:
+        for section in filter(None, (config, config.get("text_config"))):
+            section |= {"dtype": dtype, "torch_dtype": dtype}
+        export.files["config.json"] = as_json(config)
+        tensors = as_stored(tensors, origin.links if origin else _first_links(config, tensors))
+        if origin and origin.is_converted:
+            tensors = unconverted(tensors, checkpoint.model_folder)
+        tensors |= origin.carried if origin else {}
+
+    with _filling(target) as folder:
+        for name, content in for_older_readers(export.files).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        _write_shards(folder, export.weights_name, _typed(tensors, dtype))
+        if added:
+            write_safetensors(folder / "lightron_extras.safetensors", _typed(added, dtype))
+    return notes
+
+
+def _first_links(config: dict[str, Any], tensors: dict[str, LazyTensor]) -> list[Link]:
+    """Release 0.1 saved no links. Its names were transformers', except for its own experts."""
+    if not any(name.endswith(".experts.gate_proj") for name in tensors):
+        return []
+    if config["model_type"] not in FAMILIES.installed():
+        return []
+    naming = FAMILIES.find(config["model_type"]).component.naming
+    return next(naming.forms({name: tensor.shape for name, tensor in tensors.items()}))
+
+
+def _typed(tensors: dict[str, LazyTensor], dtype: str) -> dict[str, TypedTensor]:
+    def convert(tensor: LazyTensor) -> TypedTensor:
+        if isinstance(tensor, TypedTensor) and not tensor.dtype.is_floating_point:
+            return tensor
+        return TypedTensor(tensor.shape, tensor.load, getattr(torch, dtype))
+
+    return {name: convert(tensor) for name, tensor in tensors.items()}
+
+
+@contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """A folder to write in, whose files reach `target` only once all of them are whole."""
+    target, existed = target.resolve(), target.exists()
+    # A folder that exists may be a mount point, which cannot be replaced or written beside.
+    folder = target / _UNFINISHED if existed else target.with_name(f".{target.name}{_UNFINISHED}")
+    try:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        yield folder
+        if existed:  # the config comes last, since readers take it for a sign of the rest
+            for file in sorted(folder.iterdir(), key=lambda f: f.name.endswith("config.json")):
+                file.rename(target / file.name)
+        else:
+            folder.rename(target)
+    except OSError as error:
+        raise LightronError(f"{target} cannot be written: {error.strerror}.") from None
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _write_shards(folder: Path, stem: str, tensors: dict[str, TypedTensor]) -> None:
+    shards: dict[int, dict[str, TypedTensor]] = {}
+    total = 0
+    for name, tensor in tensors.items():
+        shards.setdefault(total // _SHARD_BYTES, {})[name] = tensor
+        total += tensor.nbytes
+    if len(shards) == 1:
+        write_safetensors(folder / f"{stem}.safetensors", tensors)
+        return
+    files: dict[str, str] = {}
+    for number, shard in enumerate(shards.values(), 1):
+        file = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+        write_safetensors(folder / file, shard)
+        files |= dict.fromkeys(shard, file)
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    (folder / f"{stem}.safetensors.index.json").write_bytes(as_json(index))

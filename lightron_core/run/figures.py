@@ -1,0 +1,60 @@
+"""The lines of metrics.jsonl."""
+
+import math
+import time
+from typing import Any
+
+from lightron_core.engine.step import Step
+from lightron_core.engine.trainer import Totals, Trainer
+from lightron_core.model.base import Model
+from lightron_core.model.objective import Objective
+from lightron_core.run.machine import peak_memory
+
+
+def objective_figures(trainer: Trainer[Model], step: Step, totals: Totals) -> dict[str, Any]:
+    names, count = trainer.model.objective.metrics, max(step.count, 1)
+    figures = {name: float(totals.statistics[name]) / count for name in names}
+    return figures | ({"aux_loss": totals.aux_loss} if totals.aux_loss else {})
+
+
+def step_figures(
+    trainer: Trainer[Model], step: Step, totals: Totals, peak_flops: float | None = None
+) -> dict[str, Any]:
+    seconds = time.perf_counter() - step.started
+    line: dict[str, Any] = {
+        "step": step.number,
+        "loss": totals.loss,
+        "grad_norm": totals.grad_norm,
+        "lr": step.learning_rate,
+        "tokens": step.targets,
+        "step_time": seconds,
+        "tokens_per_second": step.inputs / seconds,
+        "peak_memory": peak_memory(trainer.ctx.device),
+    }
+    if peak_flops:
+        flops = trainer.model.flops_per_token(trainer.ctx.config.training.seq_length)
+        line["mfu"] = step.inputs * flops / seconds / peak_flops
+    line |= objective_figures(trainer, step, totals)
+    counts = totals.statistics["expert_counts"]
+    if len(counts := counts[counts.sum(1) > 0]):
+        shares = counts / counts.sum(1, keepdim=True)
+        line["aux_loss"] = totals.aux_loss
+        line["expert_load"] = shares.mean(0).tolist()
+        line["expert_imbalance"] = float(shares.max()) * shares.shape[1]
+    if not totals.finite:
+        line["skipped"] = True
+    return line | step.metrics
+
+
+def evaluation_figures(
+    objective: Objective, parts: list[tuple[int, int, Totals]]
+) -> dict[str, Any]:
+    """From each part's targets, its count of targets or pairs, and its totals."""
+    count = max(1, sum(own for _, own, _ in parts))
+    loss = sum(totals.loss * own for _, own, totals in parts) / count
+    line = {"eval_loss": loss, "eval_tokens": sum(targets for targets, _, _ in parts)}
+    if objective.is_cross_entropy:
+        line["eval_perplexity"] = math.inf if loss > 700 else math.exp(loss)
+    for name in objective.metrics:
+        line[f"eval_{name}"] = sum(float(totals.statistics[name]) for *_, totals in parts) / count
+    return line

@@ -1,0 +1,96 @@
+"""The small files of a transformers folder. Checkpoints carry them, and so stand alone."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from lightron_core.data.encoding import ChatSettings
+from lightron_core.loading.settings import portable_config
+from lightron_core.loading.source import ModelSource
+from lightron_core.loading.tokenizer import Tokenizer
+from lightron_core.textfile import as_json, read_json
+
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
+)
+
+
+def model_files(
+    source: ModelSource, chat: ChatSettings, is_text: bool, is_chat: bool, seq_length: int
+) -> dict[str, bytes]:
+    from transformers import GenerationConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    stored = read_json(source.folder / "config.json") if source.folder else {}
+    config = portable_config(source, stored)
+    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.config.model_type)
+    if architecture and not (source.is_wrapper and config.get("architectures")):
+        config["architectures"] = [architecture]
+    if may_lengthen(source, seq_length):
+        config.get("text_config", config)["max_position_embeddings"] = seq_length
+    generation, tokenizer, files = (
+        _generation_config(source, GenerationConfig),
+        source.tokenizer,
+        {},
+    )
+    if tokenizer and (is_text or tokenizer.folder):
+        if tokenizer.folder is None or tokenizer.folder != source.folder:
+            for key in ("bos_token_id", "eos_token_id"):  # the config's are another tokenizer's
+                config[key] = generation[key] = getattr(tokenizer.full, key)
+        if is_chat and (renderer := chat.renderer(tokenizer)):
+            stops = [renderer.habits.stop, renderer.habits.call_stop]
+            stops = stops[:1] if renderer.habits.closes_turns else stops
+            _stop_at(generation, tokenizer.full.convert_tokens_to_ids(list(filter(None, stops))))
+        files = _tokenizer_files(tokenizer, chat.template)
+    if source.options.trust_remote_code and source.folder:
+        files |= {file.name: file.read_bytes() for file in source.folder.glob("*.py")}
+    return files | {"config.json": as_json(config), "generation_config.json": as_json(generation)}
+
+
+def may_lengthen(source: ModelSource, seq_length: int) -> bool | None:
+    """Whether `max_position_embeddings` can follow longer rows. None if they are not longer."""
+    text = source.config.get_text_config()
+    if seq_length <= (getattr(text, "max_position_embeddings", None) or seq_length):
+        return None
+    rope = getattr(text, "rope_parameters", None) or {}
+    settings = [each for each in rope.values() if isinstance(each, dict)] or [rope]
+    # These kinds work their frequencies out from it.
+    return not any(each.get("rope_type") in ("yarn", "longrope", "dynamic") for each in settings)
+
+
+def _tokenizer_files(tokenizer: Tokenizer, template: bool | str) -> dict[str, bytes]:
+    """The tokenizer's own files where it has them, since transformers 5 saves fewer."""
+    if template is not True:
+        tokenizer.full.chat_template = template or None
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.full.save_pretrained(folder)
+        saved = (file for file in Path(folder).rglob("*") if file.is_file())
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in saved}
+    if (
+        tokenizer.folder
+        and not tokenizer.new_tokens
+        and (path := tokenizer.folder / "tokenizer_config.json").is_file()
+    ):
+        own = (tokenizer.folder / name for name in _TOKENIZER_FILES)
+        files |= {file.name: file.read_bytes() for file in own if file.is_file()}
+        settings = read_json(path)
+        settings.setdefault("tokenizer_class", type(tokenizer.full).__name__)
+        if template is not True and settings.pop("chat_template", None) and template:
+            settings["chat_template"] = template
+        files[path.name] = as_json(settings)
+    return files
+
+
+def _stop_at(generation: dict[str, Any], tokens: list[int]) -> None:
+    """A base model learns to end its turn with a token that its own config does not stop at."""
+    known = generation.get("eos_token_id")
+    stops = [known] if isinstance(known, int) else known or []
+    if set(tokens) - set(stops):
+        generation["eos_token_id"] = list(dict.fromkeys([*stops, *tokens]))
+
+
+def _generation_config(source: ModelSource, kind: Any) -> dict[str, Any]:
+    if source.folder and (path := source.folder / "generation_config.json").exists():
+        return read_json(path)
+    return dict(kind.from_model_config(source.config).to_diff_dict())

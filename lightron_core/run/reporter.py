@@ -1,0 +1,145 @@
+"""Hands each line of metrics to all who want it. On other ranks than the first it does nothing."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from statistics import median
+
+import yaml
+
+from lightron_core.data.corpus import CorpusFacts
+from lightron_core.errors import LightronError, counted, first_line
+from lightron_core.report.console import evaluation_line, fact_in_words, step_line
+from lightron_core.report.curve import LossCurve
+from lightron_core.report.metrics import Line, MetricsFile
+from lightron_core.report.trackers import start_trackers
+from lightron_core.run.model_files import may_lengthen
+from lightron_core.run.session import Session
+
+
+class Reporter:
+    def __init__(self, session: Session, data: CorpusFacts, done: int) -> None:
+        self._data = data
+        self._session, self._config, self._done = session, session.config, done
+        self._console = session.console
+        self._active = session.world.rank == 0
+        self._open = ExitStack()
+        self._recent_times: deque[float] = deque(maxlen=20)
+        if not self._active:
+            return
+        folder = self._config.output_dir
+        self._trackers = start_trackers(self._config, done, self._console)
+        self._curve = LossCurve(folder / "loss.svg")
+        with self._writing():
+            resolved = yaml.safe_dump(session.resolved_config(), sort_keys=False)
+            (folder / "resolved.yaml").write_text(resolved)
+            self._metrics = MetricsFile(folder, done)
+        for line in self._metrics.kept:
+            self._curve.add(line)
+        self._console.facts(self._summary())
+        for warning in (*session.ctx.warnings, *data.warnings, *self._metrics.warnings):
+            self._console.warn(warning)
+        if may_lengthen(session.source, self._config.training.seq_length) is False:
+            self._console.warn(
+                "training.seq_length is more than the model's max_position_embeddings, which an "
+                "export keeps, since its RoPE depends on it"
+            )
+
+    def __enter__(self) -> None:
+        if self._active:
+            for tracker in self._trackers:
+                self._open.callback(tracker.close)
+            self._open.callback(self._draw)
+            total = self._config.training.total_steps
+            self._show = self._open.enter_context(self._console.progress(total, self._done))
+            self._show(self._done, total, f"step {self._done}/{total}")
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind in (None, LightronError):  # after a crash, other ranks must not be kept waiting
+            with self._writing():
+                self._open.close()
+
+    def record(self, line: Line, notes: Sequence[str] = ()) -> None:
+        if not self._active:
+            return
+        with self._writing():
+            self._metrics.write(line)
+        self._curve.add(line)
+        for tracker in self._trackers:
+            tracker.send(line)
+        if "loss" in line:
+            self._show_step(line)
+        else:
+            self._console.say((evaluation_line(line), "green"))
+        for note in notes:
+            self._console.say(note)
+
+    def flush(self) -> None:
+        """Before a checkpoint: no step that it holds may be missing from the metrics."""
+        if self._active:
+            with self._writing():
+                self._metrics.sync()
+            self._draw()
+
+    def _draw(self) -> None:
+        try:
+            self._curve.draw()
+        except (OSError, ArithmeticError, ValueError) as error:
+            self._console.warn(f"loss.svg was not drawn: {first_line(error)}")
+
+    def _show_step(self, line: Line) -> None:
+        training, step = self._config.training, line["step"]
+        self._recent_times.append(line["step_time"])
+        total = training.total_steps
+        left = f"{timedelta(seconds=round(median(self._recent_times) * (total - step)))} left"
+        self._show(step, total, f"step {step}/{total}  loss {line['loss']:.4f}  {left}")
+        if step % training.log_interval == 0 or step in (self._done + 1, total):
+            self._console.say(step_line(line, total), "" if self._console.is_live else f"  {left}")
+        if line.get("skipped"):
+            self._console.warn(f"step {step} is skipped: its loss or gradient is not finite")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            path = error.filename2 or error.filename or self._config.output_dir
+            raise LightronError(
+                f"output_dir: {path} cannot be written: {error.strerror}."
+            ) from None
+
+    def _summary(self) -> list[tuple[str, str]]:
+        session, ctx, training = self._session, self._session.ctx, self._config.training
+        sizes = [(math.prod(entry.shape), entry.trainable) for entry in ctx.ledger]
+        total, trained = sum(n for n, _ in sizes), sum(n for n, trainable in sizes if trainable)
+        model = [self._config.model.name, session.source.config.model_type, f"{total:,} parameters"]
+        model.append(f"{trained:,} trained" if trained < total else None)
+        model.append("pretrained" if self._config.model.pretrained else "random weights")
+        dtype = str(ctx.dtype).removeprefix("torch.")
+        others = [
+            p.name for p in ctx.stack.plugins if p.name not in (*ctx.mesh.axes, *ctx.mesh.folded)
+        ]
+        mesh = [
+            ctx.mesh.layout.describe(),
+            *others,
+            f"{counted(ctx.mesh.size, 'rank')} on {ctx.device.type} in {dtype}",
+        ]
+        micro_batches = ctx.count_micro_batches(training.global_batch_size)
+        batch = (
+            f"{counted(training.global_batch_size, 'row')} of {training.seq_length}, "
+            f"{counted(micro_batches, 'micro-batch')} a rank"
+        )
+        start = f", resuming after step {self._done}" if self._done else ""
+        return [
+            ("mesh", ", ".join(mesh)),
+            *[("", f"{name}: {fact_in_words(value)}") for name, value in ctx.facts.items()],
+            ("model", ", ".join(filter(None, model))),
+            *[("", note) for note in session.notes],
+            *[("data", line) for line in self._data.summary],
+            ("step", f"{batch}; {self._config.objective.name}, {self._config.optimizer.name}"),
+            ("run", f"{self._config.output_dir}{start}"),
+        ]

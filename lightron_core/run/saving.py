@@ -1,0 +1,234 @@
+"""Saves checkpoints while training goes on: the pause is one copy into host memory."""
+
+import shutil
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightron_core.checkpoint.folder import (
+    FORMAT,
+    CheckpointFolder,
+    describe_file,
+    sync,
+    write_durably,
+)
+from lightron_core.checkpoint.origin import CARRIED, Origin
+from lightron_core.checkpoint.state import Held, held_state, layout_of
+from lightron_core.checkpoint.storage import WEIGHTS, Piece, Pieces, write_pieces
+from lightron_core.checkpoint.tensor_files import write_safetensors
+from lightron_core.engine.mesh import NEVER
+from lightron_core.engine.step import notify
+from lightron_core.engine.trainer import Trainer
+from lightron_core.errors import LightronError
+from lightron_core.model.base import Model
+from lightron_core.run.world import World
+from lightron_core.version import __version__
+
+
+class Saver:
+    """Every rank makes one, and calls it at the same steps."""
+
+    def __init__(
+        self,
+        trainers: Sequence[Trainer[Model]],
+        origin: Origin,
+        about: dict[str, Any],
+        model_files: dict[str, bytes],
+        world: World,
+    ) -> None:
+        """`trainers` are the run's and any reference's. `about` goes into every manifest."""
+        self._trainers, self._trainer, self.model_files = trainers, trainers[0], model_files
+        self._about, self._carried = about | origin.for_manifest(), origin.carried
+        self._last_carried: tuple[Path, dict[str, int]] | None = None
+        self._config = self._trainer.ctx.config
+        self._rank, self._watchdog = world.rank, world.watchdog
+        self._checkpoints = CheckpointFolder(self._config.output_dir)
+        self._group = dist.new_group(backend="gloo", timeout=NEVER)  # apart from training's traffic
+        self._worker = ThreadPoolExecutor(1, "lightron-checkpoint")
+        self._thread = self._worker.submit(threading.current_thread).result()
+        self._pending: Future[None] | None = None
+        self._writers = self._choose_writers(self._all_gather(world.node))
+
+    def save(self, step: int) -> None:
+        self.wait()
+        notify(self._trainer.ctx.before_save, step)
+        background = self._config.checkpoint.background
+        # Weights that another rank writes are kept too, to see that the copies still agree.
+        state = [
+            held._replace(tensor=held.tensor.to("cpu", copy=background))
+            for trainer in self._trainers
+            for held in held_state(trainer)
+            if held.writer == self._rank or held.piece.key.startswith(WEIGHTS)
+        ]
+        updates = self._trainer.optimizer.updates
+        self._pending = self._worker.submit(self._save, step, updates, state)
+        if not background:
+            self.wait()
+
+    def poll(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            with self._watchdog.awaiting("is saving a checkpoint", self._thread):
+                pending.result()
+
+    def close(self) -> None:
+        self._worker.shutdown(wait=False)
+
+    def _all_gather(self, value: Any) -> list[Any]:
+        values = [None] * self._group.size()
+        dist.all_gather_object(values, value, self._group)
+        return values
+
+    def _on_first_rank(self, own: Any, decide: Callable[[list[Any]], None]) -> None:
+        """Give `decide` every rank's value, and raise its error on all ranks."""
+        values: Any = [None] * self._group.size() if self._rank == 0 else None
+        dist.gather_object(own, values, 0, self._group)
+        verdict: list[Any] = [None]
+        try:
+            if self._rank == 0:
+                decide(values)
+        except (LightronError, OSError) as error:
+            verdict = [str(error)]
+        dist.broadcast_object_list(verdict, 0, self._group)
+        if verdict[0]:
+            raise LightronError(verdict[0])
+
+    def _choose_writers(self, nodes: list[str]) -> list[int]:
+        """For each rank, the rank on its machine that puts its part on disk."""
+        limit = self._config.checkpoint.writers or len(nodes)
+        seen: dict[str, list[int]] = {}
+        writers = []
+        for rank, node in enumerate(nodes):
+            (local := seen.setdefault(node, [])).append(rank)
+            writers.append(local[(len(local) - 1) % limit])
+        return writers
+
+    def _save(self, step: int, updates: int, state: list[Held]) -> None:
+        folder = self._checkpoints.workplace(step)
+        try:
+            self._on_first_rank(self._inspect(state), _judge)
+            self._write(step, {h.piece: h.tensor for h in state if h.writer == self._rank})
+            state.clear()
+            files = {file.name: describe_file(file) for file in folder.glob(f"__{self._rank}_*")}
+            self._on_first_rank(files, partial(self._publish, step, updates))
+        except LightronError as error:
+            if self._rank == 0:
+                shutil.rmtree(folder, ignore_errors=True)
+            self._all_gather(None)  # no rank may end the run before that is done
+            raise LightronError(
+                f"the checkpoint of step {step} was not saved in {self._checkpoints.path}: "
+                f"{str(error).rstrip('.')}. Earlier checkpoints are untouched."
+            ) from None
+
+    def _inspect(self, state: list[Held]) -> tuple[list[str], dict[Piece, int]]:
+        """The keys whose values are not finite, and a checksum of each weight that has copies."""
+        broken = [
+            h.piece.key for h in state if h.writer == self._rank and not h.tensor.isfinite().all()
+        ]
+        compared = [h for h in state if h.has_copies and h.piece.key.startswith(WEIGHTS)]
+        if self._trainer.ctx.stack.inexact:  # its copies may differ on purpose
+            compared = []
+        as_bytes = {h.piece: h.tensor.reshape(-1).view(torch.uint8).numpy() for h in compared}
+        return broken, {piece: zlib.crc32(array.data) for piece, array in as_bytes.items()}
+
+    def _write(self, step: int, own: dict[Piece, Tensor]) -> None:
+        """A rank that may not write sends its pieces to its writer, who holds one at a time."""
+        pieces: Pieces = {}
+        sends, relay = [], _Relay(self._group)
+        writer = self._writers[self._rank]
+        if writer == self._rank:
+            pieces = {piece: partial(Tensor.contiguous, tensor) for piece, tensor in own.items()}
+            for rank in (r for r, s in enumerate(self._writers) if s == writer != r):
+                listing: list[Any] = [None]
+                dist.recv_object_list(listing, rank, self._group)
+                pieces |= {
+                    p: partial(relay.receive, p, rank, tag) for tag, p in enumerate(listing[0], 1)
+                }
+        else:
+            dist.send_object_list([list(own)], writer, self._group)
+            for tag, tensor in enumerate(own.values(), 1):
+                sends.append(dist.isend(tensor.contiguous(), writer, self._group, tag))
+        write_pieces(
+            self._checkpoints.workplace(step), pieces, self._group, self._watchdog.note_work
+        )
+        for send in filter(None, sends):
+            send.wait()
+
+    def _publish(self, step: int, updates: int, written: list[dict[str, Any]]) -> None:
+        folder = self._checkpoints.workplace(step)
+        files = {name: facts for each in written for name, facts in each.items()}
+        for name, content in self.model_files.items():
+            write_durably(folder / "model" / name, content)
+        for name in (".metadata", *(f"model/{name}" for name in self.model_files)):
+            files[name] = describe_file(folder / name)
+        if self._carried:
+            files[CARRIED] = self._carry(folder / CARRIED)
+        manifest = {
+            "format": FORMAT,
+            "lightron": __version__,
+            "step": step,
+            "updates": updates,
+            **self._about,
+            "layout": layout_of(self._trainer),
+            "config": self._config.model_dump(mode="json"),
+            "added": [entry.name for entry in self._trainer.ctx.ledger if entry.declaration.added],
+            "files": files,
+        }
+        self._checkpoints.publish(step, manifest)
+        if self._carried:
+            self._last_carried = self._checkpoints.path / f"step-{step}" / CARRIED, files[CARRIED]
+        self._checkpoints.prune(self._config.checkpoint.keep)
+
+    def _carry(self, path: Path) -> dict[str, int]:
+        """What training does not use never changes, so later checkpoints link to the same file."""
+        with self._watchdog.long_task():
+            if self._last_carried:
+                earlier, facts = self._last_carried
+                try:
+                    path.hardlink_to(earlier)
+                except OSError:
+                    shutil.copyfile(earlier, path)
+            else:
+                write_safetensors(path, self._carried)
+                facts = describe_file(path)
+            sync(path)
+        return facts
+
+
+class _Relay:
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._last = torch.empty(0)
+
+    def receive(self, piece: Piece, rank: int, tag: int) -> Tensor:
+        self._last.untyped_storage().resize_(0)  # it is on disk, but DCP keeps a reference
+        self._last = torch.empty(piece.box.sizes, dtype=piece.dtype)
+        dist.recv(self._last, rank, self._group, tag)
+        return self._last
+
+
+def _judge(reports: list[tuple[list[str], dict[Piece, int]]]) -> None:
+    seen: dict[Piece, tuple[int, int]] = {}
+    for rank, (broken, checksums) in enumerate(reports):
+        if broken:
+            raise LightronError(f"{broken[0]} is not finite on rank {rank}")
+        for piece, checksum in checksums.items():
+            first, expected = seen.setdefault(piece, (rank, checksum))
+            if checksum != expected:
+                raise LightronError(
+                    f"the copies of {piece.key.removeprefix(WEIGHTS)} on ranks {first} and {rank} "
+                    "have drifted apart. Run `lightron verify`; if it passes, suspect the hardware"
+                )

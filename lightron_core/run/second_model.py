@@ -1,0 +1,98 @@
+"""An objective's frozen second model: a reference or a teacher, under the run's own stack."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch.distributed as dist
+
+from lightron_core.checkpoint.folder import checkpoint_in
+from lightron_core.config.schema import ModelOptions
+from lightron_core.engine.plugin import Plugin
+from lightron_core.engine.stack import Stack, changes_model
+from lightron_core.engine.step import Step
+from lightron_core.engine.trainer import Trainer
+from lightron_core.errors import LightronError
+from lightron_core.loading.build import build_model
+from lightron_core.loading.source import ModelSource, resolve_model
+from lightron_core.model.base import OBSERVED, Model
+from lightron_core.model.prediction import Prediction
+
+
+def resolve_second(
+    trainer: Trainer[Model], source: ModelSource, stand_in: ModelOptions | None = None
+) -> ModelSource | None:
+    """The second model's source, if it needs weights of its own. `stand_in` replaces a teacher."""
+    objective, ctx = trainer.model.objective, trainer.ctx
+    if (wanted := objective.second_model) is None:
+        return None
+    if wanted.name is None:
+        only_adds = all(entry.declaration.added for entry in ctx.ledger if entry.trainable)
+        earlier = source.options.name and checkpoint_in(Path(source.options.name).expanduser())
+        has_trained_adapters = earlier and earlier.manifest["identity"]["plugins"]
+        return None if only_adds and ctx.without_adapters and not has_trained_adapters else source
+    try:
+        teacher = resolve_model(stand_in or ModelOptions(name=wanted.name), source.hub)
+    except LightronError as error:
+        raise objective.error(f"{wanted.name}: {error}") from None
+    if teacher.vocab_size != source.vocab_size:
+        raise objective.error(
+            f"{wanted.name} has a vocabulary of {teacher.vocab_size:,} tokens, and the model one "
+            f"of {source.vocab_size:,}. They must be the same."
+        )
+    if (
+        teacher.tokenizer
+        and teacher.tokenizer.folder
+        and source.tokenizer
+        and source.tokenizer.folder
+    ):
+        theirs, ours = (each.full.get_vocab() for each in (teacher.tokenizer, source.tokenizer))
+        if moved := [token for token in ours if theirs.get(token, ours[token]) != ours[token]]:
+            raise objective.error(
+                f"{wanted.name} has another vocabulary than the model: {min(moved)!r} has "
+                "another id."
+            )
+    return teacher
+
+
+def attach_second(
+    trainer: Trainer[Model],
+    source: ModelSource | None,
+    store: dist.Store | None = None,
+    *stand_ins: Plugin,
+) -> Trainer[Model] | None:
+    """Have the second model run before each step's passes. Returns its trainer, if it has one.
+
+    Without a `source` it is the trained model without its adapters.
+    """
+    ctx, objective = trainer.ctx, trainer.model.objective
+    if (wanted := objective.second_model) is None:
+        return None
+    second = trainer
+    if source:
+        kept = ctx.stack.choices(lambda plugin: wanted.name is None or not changes_model(plugin))
+        config = ctx.config.changed(plugins=kept)
+        stack = Stack(config.plugins, *stand_ins)
+        try:
+            model = build_model(config, source, ctx.device, stack)[0]
+            own_store = dist.PrefixStore("second", store) if store else None
+            second = Trainer(config, stack, model, None, ctx.device, own_store)
+        except LightronError as error:
+            raise objective.error(f"its second model: {error}") from None
+        second.ctx._watched = ctx
+
+    def keep(prediction: Prediction) -> None:
+        prediction.batch.extras[OBSERVED] = objective.observe(prediction)
+
+    def observe(step: Step) -> None:
+        if trainer.model.is_asked:  # no loss is wanted, or this is the second model's own pass
+            return
+        counts = step.targets, step.inputs
+        passes = Step(
+            second.ctx, second.model, step.number, step.batches, *counts, False, step.started
+        )
+        as_it_began = ctx.without_adapters if second is trainer else None
+        with second.model.asked(keep), as_it_began() if as_it_began else nullcontext():
+            second.compute(passes)
+
+    trainer.before_passes.append(observe)
+    return second if source else None

@@ -1,0 +1,147 @@
+"""Three steps of training and an evaluation, observed on each rank and compared with a record."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from lightron_core.config import Config
+from lightron_core.config.schema import ModelOptions
+from lightron_core.engine.ledger import Entry
+from lightron_core.engine.step import Step
+from lightron_core.run.session import Session
+from lightron_core.run.world import World
+from lightron_core.verifying.rows import awkward_row
+from lightron_core.verifying.slopes import SlopeCheck
+
+STEPS = 3
+FIRST_WEIGHTS, LAST_WEIGHTS = "initial weights", f"weights after {STEPS} updates"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What both sides share."""
+
+    folder: Path
+    real_data: bool
+    teacher: ModelOptions | None
+    by_length: bool
+    """Errors are lengths of whole differences, not their largest element: bf16 has outliers."""
+
+    def size(self, tensor: Tensor) -> float:
+        order = 2 if self.by_length else math.inf
+        return float(torch.linalg.vector_norm(tensor.double(), order)) if tensor.numel() else 0.0
+
+
+@dataclass(frozen=True, order=True)
+class Difference:
+    order: int
+    rank: int
+    stage: str
+    tensor: str | None
+    error: float
+    """Relative to the size of the value or, for weights, of the update."""
+
+
+@dataclass(frozen=True)
+class Record:
+    observed: set[tuple[str, str | None]]
+    slopes: tuple[float, str | None] | None
+    """The result of the check by finite differences, if it ran."""
+
+
+class _Run:
+    def __init__(self, world: World, config: Config, trial: Trial) -> None:
+        self._session = session = Session(world, config, trial.teacher)
+        self.trainer = session.trainer
+        if trial.real_data:
+            session.load_data()
+        session.start_afresh()
+        world.gather(None)
+        world.watchdog.watch_steps(session.ctx)
+        made_up = partial(
+            awkward_row, config, self.trainer.model.objective, session.source.vocab_size
+        )
+        self._read = None if trial.real_data else made_up
+
+    def start(self, number: int, training: bool = True) -> Step:
+        rows = self._session.training_rows(number, self._read)
+        return self.trainer.start_step(number, rows, training)
+
+    def observe(self) -> Iterator[tuple[int, str, Entry | None, Tensor]]:
+        """Everything that must agree, in the order in which it is computed."""
+        trainer, ledger = self.trainer, self.trainer.ctx.ledger
+        numbers = {entry: number for number, entry in enumerate(ledger)}
+        band = 2 * len(numbers) + 5  # each stage has its own range of `order`
+        figure = partial(torch.tensor, dtype=torch.float64)
+
+        yield from ((numbers[e], FIRST_WEIGHTS, e, e.tensor) for e in ledger.held())
+        for number in range(1, STEPS + 1):
+            trainer.run_passes(step := self.start(number))
+            totals, start = trainer.totals(step), number * band
+            yield start, f"loss of step {number}", None, figure(totals.loss)
+            yield start + 1, f"auxiliary loss of step {number}", None, figure(totals.aux_loss)
+            if names := trainer.model.objective.metrics:
+                values = [totals.loss * step.count, *(float(totals.statistics[n]) for n in names)]
+                yield start + 2, f"metrics of step {number}", None, figure(values)
+            for entry in reversed(ledger.trained()):  # as backward meets them: the cause first
+                gradient = entry.tensor.grad
+                gradient = torch.zeros_like(entry.tensor) if gradient is None else gradient
+                yield (
+                    start + band - 2 - numbers[entry],
+                    f"gradient of step {number}",
+                    entry,
+                    gradient,
+                )
+            yield (
+                start + band - 1,
+                f"gradient norm of step {number}",
+                None,
+                figure(totals.grad_norm),
+            )
+            trainer.update(step, totals)
+        start = (STEPS + 1) * band
+        yield from ((start + numbers[e], LAST_WEIGHTS, e, e.tensor) for e in ledger.held())
+        trainer.run_passes(step := self.start(STEPS + 1, training=False))
+        yield start + band, "loss of an evaluation", None, figure(trainer.totals(step).loss)
+
+
+def record(world: World, config: Config, trial: Trial) -> Record:
+    """Run as the one process, and leave each observation in a file with the scale of its errors."""
+    run, seen, folder = _Run(world, config, trial), set(), trial.folder
+    for _, stage, entry, tensor in run.observe():
+        name, tensor = entry.name if entry else None, tensor.detach().to("cpu", copy=True)
+        scale = trial.size(tensor)
+        if stage == LAST_WEIGHTS:
+            update = trial.size(tensor - torch.load(folder / f"{FIRST_WEIGHTS} {name}")[0])
+            # Or rounding would count: the weight's own, or that of a gradient which should be zero.
+            least = trial.size(torch.full_like(tensor, config.training.learning_rate))
+            scale = max(update, scale / 100, least / 100)
+        torch.save((tensor, scale), folder / f"{stage} {name}")
+        seen.add((stage, name))
+    if config.training.precision != "fp64" or run.trainer.ctx.stack.inexact:
+        return Record(seen, None)
+    return Record(seen, SlopeCheck(run.trainer, partial(run.start, STEPS + 1)).run())
+
+
+def compare(world: World, config: Config, trial: Trial) -> list[Difference]:
+    found, folder = [], trial.folder
+    for order, stage, entry, tensor in _Run(world, config, trial).observe():
+        name, error = entry.name if entry else None, math.inf
+        if (path := folder / f"{stage} {name}").exists():
+            expected, scale = torch.load(path, mmap=True)
+            if stage.startswith("gradient of"):
+                # One that is zero in exact arithmetic, as a key bias's, is all rounding.
+                norm = torch.load(folder / f"{stage.replace('of', 'norm of')} None")[1]
+                scale = max(scale, (1e-2 if trial.by_length else 1e-4) * norm)
+            expected = expected[entry.box.slices] if entry else expected
+            if expected.shape == tensor.shape:
+                error = trial.size(tensor.detach().cpu() - expected) / (scale or 1.0)
+        found.append(
+            Difference(order, world.rank, stage, name, math.inf if math.isnan(error) else error)
+        )
+    return found
