@@ -5,23 +5,48 @@ import shutil
 import sys
 
 import pytest
-from helpers import ROOT, check_stack, metrics, run, stack, stored
+import torch
+from helpers import ROOT, check_stack, console_of, metrics, run, stack, stored
 
 from lightron_core import LightronError
+from lightron_core.checkpoint.storage import WEIGHTS
 from lightron_core.cli.listing import describe_plugins
 from lightron_core.cli.scaffold import write_plugin
-from lightron_core.testing import check_plugin, tiny_config, train, verify
+from lightron_core.testing import (
+    check_family,
+    check_objective,
+    check_optimizer,
+    check_plugin,
+    tiny_config,
+    train,
+    verify,
+)
 
-EXAMPLES = {"allgather-cp": {"size": 2}, "zero1": {"size": 2}, "compress": {}}
-REFUSED_WITH = {"allgather-cp": ["cp-ring"], "zero1": ["fsdp2"], "compress": []}
+EXAMPLES = {
+    "allgather-cp": {"size": 2},
+    "zero1": {"size": 2},
+    "compress": {},
+    "diloco": {"size": 2, "every": 2},
+}
+REFUSED_WITH = {"allgather-cp": ["cp-ring"], "zero1": ["fsdp2"], "compress": [], "diloco": []}
+OTHER_KINDS = [
+    (check_family, "exaone4"),
+    (check_objective, "label-smoothing"),
+    (check_optimizer, "ademamix"),
+]
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packages")
+    examples = shutil.copytree(ROOT / "docs/examples", folder / "examples")
     sources = [
-        *shutil.copytree(ROOT / "docs/examples", folder / "examples").iterdir(),
+        *(file.parent for file in examples.glob("*/pyproject.toml")),
         write_plugin("my-idea", folder),
+        *(
+            write_plugin(f"my-{kind}", folder, kind)
+            for kind in ("family", "objective", "optimizer")
+        ),
     ]
     offline = "--no-deps", "--no-build-isolation", "--no-index"
     result = run(
@@ -43,6 +68,7 @@ def installed(site, monkeypatch):
         ("allgather-cp", "tp 2, cp-ulysses 2, ep 2, fsdp2 2"),
         ("zero1", "ep 2, pp 2, ddp 2"),
         ("compress", "fsdp2 2, ddp 2"),
+        ("diloco", "fsdp2 2"),
     ],
 )
 def test_the_examples_conform(installed, name, companions):
@@ -59,10 +85,43 @@ def test_the_examples_conform_with_every_bundled_plugin(installed, name):
     )
 
 
+@pytest.mark.parametrize(("check", "name"), OTHER_KINDS)
+def test_the_examples_of_other_kinds_conform(installed, check, name):
+    assert check(name, stack("tp 2, cp-ring 2")) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("check", "name"), OTHER_KINDS)
+def test_the_examples_of_other_kinds_conform_with_every_bundled_plugin(installed, check, name):
+    assert all("has no experts" in refusal for refusal in check(name))
+
+
+def test_a_new_family_objective_and_optimizer_work_together(installed, tmp_path):
+    kinds = {"objective": "my-objective", "optimizer": "my-optimizer"}
+    assert verify(tiny_config(tmp_path, stack("tp 2"), "my-family", **kinds)).equal
+    listed = {each["name"]: each["kind"] for each in describe_plugins()}
+    assert all(listed[f"my-{kind}"] == kind for kind in ("family", "objective", "optimizer"))
+
+
+def test_replicas_that_differ_resume_bit_for_bit_and_are_merged_elsewhere(installed, tmp_path):
+    plugins = [{"diloco": {"size": 2, "every": 3}}]
+    unbroken, resumed = (tiny_config(tmp_path / name, plugins) for name in "ab")
+    for config in (unbroken, resumed.changed(training={"total_steps": 2}), resumed):
+        train(config)
+    first, second = stored(unbroken.output_dir), stored(resumed.output_dir)
+    assert first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)
+    key = f"{WEIGHTS}model.norm.weight"
+    replicas = first[f"replicas/0/{key}"], first[f"replicas/1/{key}"]
+    assert not torch.equal(*replicas) and first[key].equal(sum(replicas) / 2)
+    alone = resumed.changed(plugins=[], training={"total_steps": 5})
+    assert "go on from their merged weights" in console_of(alone)
+
+
 def test_compression_is_declared_and_its_state_survives_a_resume(installed, tmp_path):
     unbroken, resumed = (tiny_config(tmp_path / name, stack("ddp 2, compress")) for name in "ab")
     verdict = verify(unbroken)
     assert verdict.equal and "compress is inexact" in str(verdict)
+    assert 1e-5 < verdict.distance < 0.1 and "Equal" not in str(verdict)
     for config in (unbroken, resumed.changed(training={"total_steps": 2}), resumed):
         train(config)
     first, second = stored(unbroken.output_dir), stored(resumed.output_dir)
@@ -84,9 +143,10 @@ def test_a_new_plugin_installs_and_trains(installed, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_new_plugins_own_tests_pass(installed, monkeypatch):
+@pytest.mark.parametrize("name", ["idea", "family", "objective", "optimizer"])
+def test_a_new_plugins_own_tests_pass(installed, monkeypatch, name):
     monkeypatch.setenv("PYTHONPATH", str(installed))
-    result = run(sys.executable, "-m", "pytest", cwd=installed.parent / "lightron-my-idea")
+    result = run(sys.executable, "-m", "pytest", cwd=installed.parent / f"lightron-my-{name}")
     assert "1 passed" in result.stdout, result.stdout
 
 
