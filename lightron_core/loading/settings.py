@@ -13,7 +13,14 @@ from lightron_core.errors import LightronError, suggest
 from lightron_core.model.family import Family
 from lightron_core.model.spec import refusal
 
-_ALWAYS_KNOWN = {"model_type", "head_dim", "rope_theta", "rope_scaling", "torch_dtype"}
+_ALWAYS_KNOWN = {
+    "model_type",
+    "head_dim",
+    "rope_theta",
+    "rope_scaling",
+    "torch_dtype",
+    "per_layer_config",
+}
 # Keys of no config class that transformers obeys all the same, each with its harmless value.
 _OBEYED = {"quantization_config": None, "is_causal": True}
 # These are counted through, so a huge one would take long before anything noticed its size.

@@ -52,12 +52,13 @@ def resolve_model(
     tokenizer = find_tokenizer(options, folder, hub)
     values = read_json(folder / "config.json") if folder else {}
     overrides = dict(options.config)
-    family = _find_family(options, overrides.get("model_type", values.get("model_type")))
+    model_type = overrides.get("model_type", values.get("model_type"))
+    family = _find_family(options, model_type)
 
     quantisation = values.get("quantization_config") or {}
     if family and quantisation.get("quant_method") in _READABLE_QUANTISATIONS:
         overrides.setdefault("quantization_config", None)
-    is_wrapper = "text_config" in values or "text_config" in overrides
+    is_wrapper = "text_config" in values | overrides or (not folder and _has_text_part(model_type))
     given = overrides.get("text_config", {}) if is_wrapper else overrides
     if tokenizer and "vocab_size" not in given:
         stored = (values.get("text_config", {}) if is_wrapper else values).get("vocab_size")
@@ -75,6 +76,13 @@ def resolve_model(
     if family:
         family.config = config
     return ModelSource(options, config, family, folder, tokenizer, hub, overrides, quantisation)
+
+
+def _has_text_part(model_type: object) -> bool:
+    from transformers import CONFIG_MAPPING
+
+    is_known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    return is_known and "text_config" in CONFIG_MAPPING[model_type].sub_configs
 
 
 def _find_family(options: ModelOptions, model_type: object) -> Family | None:

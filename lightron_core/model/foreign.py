@@ -63,6 +63,8 @@ class StayInFp64(TorchFunctionMode):
         def widen(value: Any) -> Any:
             return torch.float64 if value is torch.float32 else value
 
+        if func in (Tensor.div, Tensor.__truediv__) and not args[0].is_floating_point():
+            args = args[0].double(), *args[1:]
         func = Tensor.double if func is Tensor.float else func
         return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 

@@ -34,6 +34,7 @@ def assert_equal_to_transformers(config: Config) -> None:
     kind = "AutoModelForImageTextToText" if source.is_wrapper else "AutoModelForCausalLM"
     how = {"attn_implementation": "eager", "experts_implementation": "eager"}
     theirs = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float64, **how)
+    theirs.double()  # it keeps some parameters in fp32
     for ids, ours in zip(map(torch.tensor, documents), logprobs, strict=True):
         with StayInFp64():
             logits = theirs(input_ids=ids[None], use_cache=False).logits[0, :-1]
@@ -53,7 +54,8 @@ def _our_side(world: World, config: Config, documents: list[list[int]]) -> tuple
             raise LightronError(f"the family does not build this config: {engine._ctx.warnings}")
         generator = torch.Generator().manual_seed(0)
         for entry in ledger:  # first values of 0 or 1 would hide a missing bias or norm
-            entry.tensor.detach().add_(torch.randn(entry.shape, generator=generator), alpha=0.1)
+            noise = torch.randn(entry.shape, generator=generator) / 10
+            entry.tensor.detach().copy_(entry.tensor.float() + noise)  # some are loaded in fp32
         for module in model.modules():
             if isinstance(module, MixtureOfExperts):  # transformers' balance loss is another
                 module.spec = module.spec.changed(balance_weight=0.0)

@@ -92,7 +92,8 @@ def _with_text_keys(source: ModelSource, changes: dict[str, Any]) -> dict[str, A
 
 def _shallower(config: Any, count: int) -> dict[str, Any]:
     """A list with an item for each layer ends with a kind that it would otherwise lose."""
-    changes: dict[str, Any] = {"num_hidden_layers": count}
+    is_derived = isinstance(getattr(type(config), "num_hidden_layers", None), property)
+    changes: dict[str, Any] = {} if is_derived else {"num_hidden_layers": count}
     for key, kinds in config.to_dict().items():
         if "layer" in key and isinstance(kinds, list) and len(kinds) == config.num_hidden_layers:
             left_out = [kind for kind in kinds if kind not in kinds[: count - 1]]

@@ -2,8 +2,11 @@
 
 from typing import Any
 
-from lightron_core import Spec, read_spec
+from torch import nn
+
+from lightron_core import Family, Layer, Spec, read_spec
 from lightron_plugins.families.llama import TEST_EXPERTS, Llama
+from lightron_plugins.families.shared_experts import WithGatedExpert
 
 
 def expert_sizes(config: Any) -> dict[str, Any]:
@@ -39,3 +42,18 @@ class Qwen3Moe(Llama):
 
     def spec(self) -> Spec:
         return read_spec(self.text_config, qk_norm=True, **expert_sizes(self.text_config))
+
+
+class Qwen2Moe(Family):
+    """Qwen 1.5 and 2 with experts, one of which all tokens share."""
+
+    test_config = Qwen3Moe.test_config | {"shared_expert_intermediate_size": 13}
+
+    def spec(self) -> Spec:
+        config = self.text_config
+        return read_spec(config, qkv_bias=config.qkv_bias, **expert_sizes(config))
+
+    def layer(self, spec: Spec, number: int) -> nn.Module:
+        width = self.text_config.shared_expert_intermediate_size
+        mlp = WithGatedExpert(spec, width) if number in spec.sparse_layers else None
+        return Layer(spec, number, mlp=mlp)

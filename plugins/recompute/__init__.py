@@ -12,7 +12,7 @@ import torch
 from pydantic import PositiveInt
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from lightron_core import Context, Model, Options, Plugin, hookimpl
+from lightron_core import Context, Decoder, Model, Options, Plugin, hookimpl
 
 
 class RecomputeOptions(Options):
@@ -36,9 +36,9 @@ class Recompute(Plugin):
         )
         for number, block in model.blocks().items():
             module = getattr(block, "mlp", None) if self.options.mode == "selective" else block
-            if module is None:
+            if module is None and not isinstance(model, Decoder):
                 raise self.error("`selective` needs layers with an `mlp`. Use `mode: full`.")
-            if number % self.options.every == 0:
+            if module is not None and number % self.options.every == 0:
                 module.forward = partial(_recomputed, model, module.forward)
 
 

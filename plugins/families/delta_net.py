@@ -1,0 +1,90 @@
+"""The gated delta net of Qwen3-Next and Qwen3.5. A group is a key head with its value heads."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightron_core import (
+    Batch,
+    Init,
+    Linear,
+    Places,
+    Recurrence,
+    RmsNorm,
+    Spec,
+    activate,
+    at_least_fp32,
+    declare,
+)
+from lightron_plugins.families.scans import Taps, part_of, scan
+
+
+class GatedDeltaNet(Recurrence):
+    A_log: Tensor
+    dt_bias: Tensor
+
+    def __init__(self, spec: Spec, config: Any, is_joined: bool) -> None:
+        """Qwen3-Next joins its projections group by group; Qwen3.5 has them apart."""
+        super().__init__()
+        groups, key = config.linear_num_key_heads, config.linear_key_head_dim
+        self._heads, self._value = (
+            config.linear_num_value_heads // groups,
+            config.linear_value_head_dim,
+        )
+        value, hidden = self._heads * self._value, ("hidden", spec.hidden)
+        self.units, self._activation = {"groups": groups}, spec.activation
+        self._widths = {
+            "q": key,
+            "k": key,
+            "v": value,
+            "z": value,
+            "b": self._heads,
+            "a": self._heads,
+        }
+        self._projections = ["qkvz", "ba"] if is_joined else list(self._widths)
+        for parts in self._projections:
+            width = groups * sum(self._widths[part] for part in parts)
+            self.add_module(f"in_proj_{parts}", Linear(hidden, ("groups", width), spec.init))
+        self.conv_q, self.conv_k, self.conv_v = (
+            Taps(groups, width, config.linear_conv_kernel_dim, spec.init)
+            for width in (key, key, value)
+        )
+        heads = [("groups", groups * self._heads)]
+        declare(self, "dt_bias", heads, Init(mean=1.0))
+        declare(self, "A_log", heads, Init(8.005, 7.995, "uniform", then=torch.log))
+        self.norm = RmsNorm(("head_dim", self._value), spec.norm_eps)
+        self.out_proj = Linear(("groups", groups * value), hidden, spec.init)
+
+    def forward(self, x: Tensor, batch: Batch, phases: Any) -> Tensor:
+        found: dict[str, Tensor] = {}
+        for parts in self._projections:
+            widths = [self._widths[part] for part in parts]
+            by_group = getattr(self, f"in_proj_{parts}")(x).unflatten(-1, (-1, sum(widths)))
+            found |= zip(parts, by_group.split(widths, -1), strict=True)
+        mixed = self.across_tokens(torch.cat([found[part] for part in "qkvba"], -1), batch)
+        by_head = self._heads, self._value
+        normalised = self.norm(mixed.unflatten(-1, by_head))
+        return self.out_proj(
+            activate("silu", found["z"].unflatten(-1, by_head), normalised).flatten(2)
+        )
+
+    def mix(self, x: Tensor, places: Places, groups: range) -> Tensor:
+        q, k, v, b, a = x.split([self._widths[part] for part in "qkvba"], -1)
+        q, k, v = (
+            activate(self._activation, taps(each, places, groups))
+            for taps, each in ((self.conv_q, q), (self.conv_k, k), (self.conv_v, v))
+        )
+        exact = at_least_fp32(x.dtype)
+        rate, bias = (part_of(p, self._heads, groups).to(exact) for p in (self.A_log, self.dt_bias))
+        q, k = _unit(q.to(exact), q.shape[-1] ** -0.5), _unit(k.to(exact), 1.0)
+        v, log_decay = (
+            v.unflatten(-1, (self._heads, self._value)),
+            -rate.exp() * F.softplus(a + bias),
+        )
+        return scan(q, k, v, log_decay, places, b.sigmoid()).flatten(3)
+
+
+def _unit(x: Tensor, length: float) -> Tensor:
+    return x * (length * (torch.linalg.vecdot(x, x).unsqueeze(-1) + 1e-6).rsqrt())

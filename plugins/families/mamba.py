@@ -1,0 +1,91 @@
+"""Mamba-2. A group's heads share B and C, which play the parts of keys and queries."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightron_core import (
+    Batch,
+    Init,
+    Linear,
+    Places,
+    Recurrence,
+    Spec,
+    activate,
+    at_least_fp32,
+    declare,
+)
+from lightron_plugins.families.scans import Taps, part_of, scan
+
+
+class Mamba2(Recurrence):
+    A_log: Tensor
+    D: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+
+    def __init__(self, spec: Spec, config: Any) -> None:
+        super().__init__()
+        groups, state, hidden = config.n_groups, config.ssm_state_size, ("hidden", spec.hidden)
+        self._heads, self._width = config.mamba_num_heads // groups, config.mamba_head_dim
+        inner = self._heads * self._width
+        self.units, self._eps = {"groups": groups}, spec.norm_eps
+        self._activation, self._step_limits = config.mamba_hidden_act, config.time_step_limit
+        self._widths = {"z": inner, "x": inner, "b": state, "c": state, "dt": self._heads}
+        for part, width in self._widths.items():
+            linear = Linear(hidden, ("groups", groups * width), spec.init, bias=config.use_bias)
+            self.add_module(f"in_proj_{part}", linear)
+        self.conv_x, self.conv_b, self.conv_c = (
+            Taps(groups, width, config.conv_kernel, spec.init, config.use_conv_bias)
+            for width in (inner, state, state)
+        )
+        heads, count = [("groups", config.mamba_num_heads)], config.mamba_num_heads
+        declare(self, "dt_bias", heads, _first_steps(config))
+        declare(
+            self, "A_log", heads, Init((count + 1) / 2, (count - 1) / 2, "uniform", then=torch.log)
+        )
+        declare(self, "D", heads, Init(mean=1.0))
+        declare(self, "norm_weight", [("groups", groups * inner)], Init(mean=1.0))
+        small = Init(scale=(groups * inner * spec.layers) ** -0.5, distribution="uniform")
+        init = small if config.rescale_prenorm_residual else spec.init
+        self.out_proj = Linear(("groups", groups * inner), hidden, init, bias=config.use_bias)
+
+    def forward(self, x: Tensor, batch: Batch, phases: Any) -> Tensor:
+        gate, *inputs = (
+            getattr(self, f"in_proj_{part}")(x).unflatten(-1, (-1, width))
+            for part, width in self._widths.items()
+        )
+        gated = activate("silu", gate, self.across_tokens(torch.cat(inputs, -1), batch))
+        normalised = F.rms_norm(gated, gated.shape[-1:], eps=self._eps)  # each group by itself
+        return self.out_proj(normalised.flatten(2) * self.norm_weight.to(x.dtype))
+
+    def mix(self, x: Tensor, places: Places, groups: range) -> Tensor:
+        dtype, exact = x.dtype, at_least_fp32(x.dtype)
+        x, b, c, dt = x.split(list(self._widths.values())[1:], -1)
+        x, b, c = (
+            activate(self._activation, taps(each, places, groups))
+            for taps, each in ((self.conv_x, x), (self.conv_b, b), (self.conv_c, c))
+        )
+        rate, skip, bias = (
+            part_of(each, self._heads, groups).to(exact)
+            for each in (self.A_log, self.D, self.dt_bias)
+        )
+        x, dt = (
+            x.unflatten(-1, (self._heads, self._width)),
+            F.softplus(dt + bias).clamp(*self._step_limits),
+        )
+        out = scan(c, b, x * dt.unsqueeze(-1), -rate.exp() * dt, places)
+        return (out + skip.unsqueeze(-1) * x).flatten(3).to(dtype)
+
+
+def _first_steps(config: Any) -> Init:
+    """Biases whose softplus is spread evenly, on a log scale, between the config's two steps."""
+    low, high = math.log(config.time_step_min), math.log(config.time_step_max)
+
+    def undo_softplus(logs: Tensor) -> Tensor:
+        return logs.exp().clamp(min=config.time_step_floor).expm1().log()
+
+    return Init((low + high) / 2, (high - low) / 2, "uniform", then=undo_softplus)
