@@ -1,28 +1,40 @@
 """Low-rank adaptation: freeze the model, and train y = W x + (alpha / rank) B A x instead.
 
 A is [rank, inputs] and B is [outputs, rank], which starts at zero. Their outer dimensions have the
-same names as W's, so plugins that cut W cut them alike, and know nothing of adapters.
+same names as W's, so plugins that cut W cut them alike, and know nothing of adapters. Each expert
+has its own A and B.
+
+adapters.py adds them to modules, and peft_files.py reads and writes them in peft's format.
 """
 
 import json
+import re
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
+from typing import Annotated
 
-from pydantic import Field, PositiveFloat, PositiveInt
-from torch import Tensor
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from torch import Tensor, nn
 
 from lightron_core import (
     Context,
-    Decoder,
+    Experts,
     Export,
-    Init,
+    Head,
     LazyTensor,
-    Linear,
+    Model,
     Options,
     Plugin,
     Trait,
     hookimpl,
+    name_matches,
     suggest,
 )
+from lightron_plugins.lora.adapters import Adapters, is_linear
+from lightron_plugins.lora.peft_files import read_adapter, write_adapter
+
+_EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
 class LoraOptions(Options):
@@ -31,7 +43,18 @@ class LoraOptions(Options):
     alpha: PositiveFloat = 16
     """Their output is scaled by alpha / rank."""
     targets: list[str] = Field(["q_proj", "k_proj", "v_proj", "o_proj"], min_length=1)
-    """The projections to adapt; also `gate_proj`, `up_proj` and `down_proj` of dense layers."""
+    """Patterns as in `model.frozen`, or `all-linear`. One for experts has the word `experts`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """On the adapters' inputs, except the head's."""
+    full: list[str] = Field([])
+    """Patterns of parameters that are trained in full beside the adapters."""
+    start: Path | None = None
+    """A peft folder with the adapters' first values. Its rank, alpha and targets must be these."""
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
 
 
 class Lora(Plugin):
@@ -40,67 +63,89 @@ class Lora(Plugin):
     options_model = LoraOptions
     options: LoraOptions
     does = (Trait.CHANGES_MODEL,)
-    needs_seams = True
-
-    @property
-    def _scale(self) -> float:
-        return self.options.alpha / self.options.rank
+    reads_declarations = True
 
     @hookimpl
-    def wrap_model(self, ctx: Context, model: Decoder) -> None:
-        model.requires_grad_(False)
-        projections = {
-            path: module
-            for path, module in model.named_modules()
-            if isinstance(module, Linear) and path.endswith("_proj")
-        }
-        kinds = {path.rpartition(".")[2] for path in projections}
-        for target in self.options.targets:
-            if target not in kinds:
-                raise self.error(f"targets: cannot adapt {target!r}. {suggest(target, kinds)}")
-        for path, linear in projections.items():
-            if path.rpartition(".")[2] in self.options.targets:
-                entry = ctx.ledger[f"{path}.weight"]
-                outputs, inputs = zip(entry.dims, entry.shape, strict=True)
-                rank, like = ("rank", self.options.rank), linear.weight.dtype
-                spread = Init(scale=inputs[1] ** -0.5, distribution="uniform")
-                linear.lora_A = Linear(inputs, rank, spread, added=True).to(like)
-                linear.lora_B = Linear(rank, outputs, Init(), added=True).to(like)
-                linear.register_forward_hook(self._add_adapter)
+    def wrap_model(self, ctx: Context, model: Model) -> None:
+        options = self.options
+        full = {name for pattern in options.full for name in self._trained_in_full(ctx, pattern)}
+        for entry in ctx.ledger:
+            entry.parameter.requires_grad_(entry.name in full)
+        adapters = Adapters(ctx, model, options.rank, options.alpha / options.rank, options.dropout)
+        candidates = dict(_candidates(model))
+        chosen = {path for target in options.targets for path in self._matching(target, candidates)}
+        for path in filter(chosen.__contains__, candidates):
+            adapters.add(path, candidates[path])
         ctx.ledger.add_new()
+        if options.start:
+            read_adapter(self, ctx, model, options.start.expanduser())
+        else:
+            ctx.without_adapters = adapters.switched_off
 
-    def _add_adapter(self, linear: Linear, inputs: tuple[Tensor], y: Tensor) -> Tensor:
-        low = linear.get_submodule("lora_A")(inputs[0])
-        return y + linear.get_submodule("lora_B")(low * self._scale)
+    def _trained_in_full(self, ctx: Context, pattern: str) -> list[str]:
+        names = [entry.name for entry in ctx.ledger if entry.trainable]
+        if not (matching := [name for name in names if name_matches(name, pattern)]):
+            raise self.error(f"full: no parameter matches {pattern!r}. {_near(pattern, names)}")
+        return matching
+
+    def _matching(self, target: str, candidates: dict[str, nn.Module]) -> list[str]:
+        if target == "all-linear":  # as in peft, without the head and the routers
+            ends = "lm_head", "embed_out", "gate", "router", "gate.proj"
+            return [
+                path for path in candidates if not f".{path}".endswith(tuple(f".{e}" for e in ends))
+            ]
+        matching = [
+            path
+            for path, module in candidates.items()
+            if name_matches(path, target)
+            and (name_matches(target, "experts") or not isinstance(module, Experts))
+        ]
+        if not matching:
+            raise self.error(f"targets: cannot adapt {target!r}. {_near(target, list(candidates))}")
+        return matching
 
     def edit_export(self, export: Export) -> None:
         adapters = {
-            name: export.tensors.pop(name) for name in list(export.tensors) if ".lora_" in name
+            name: export.tensors.pop(name)
+            for name in list(export.tensors)
+            if re.search(r"lora_[AB]\b", name)
         }
         if export.adapter_only:
-            export.tensors = {f"base_model.model.{name}": each for name, each in adapters.items()}
-            export.weights_name = "adapter_model"
-            export.files["adapter_config.json"] = json.dumps(
-                self._peft_config(export), indent=2
-            ).encode()
+            write_adapter(self, export, adapters)
             return
         for name, down in adapters.items():
-            if ".lora_A." in name:
-                up, merged = adapters[name.replace("_A.", "_B.")], name.replace(".lora_A", "")
-                base = export.tensors[merged]
-                export.tensors[merged] = LazyTensor(
-                    base.shape, partial(self._merge, base, up, down)
-                )
+            if "lora_A" in name:
+                up = adapters[name.replace("lora_A", "lora_B")]
+                merged = re.sub(r"[._](transposed_)?lora_A", "", name)
+                base = export.tensors.get(merged) or _untied_head(export)
+                merge = partial(self._merge, base, up, down, "transposed_lora" in name)
+                export.tensors[merged] = LazyTensor(base.shape, merge)
 
-    def _merge(self, base: LazyTensor, up: LazyTensor, down: LazyTensor) -> Tensor:
-        return base.load().addmm(up.load(), down.load(), alpha=self._scale)
+    def _merge(
+        self, base: LazyTensor, up: LazyTensor, down: LazyTensor, is_transposed: bool
+    ) -> Tensor:
+        change = up.load() @ down.load() * (self.options.alpha / self.options.rank)
+        return base.load() + (change.mT if is_transposed else change)
 
-    def _peft_config(self, export: Export) -> dict[str, object]:
-        return {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": export.base_model,
-            "r": self.options.rank,
-            "lora_alpha": self.options.alpha,
-            "target_modules": self.options.targets,
-        }
+
+def _candidates(model: Model) -> Iterator[tuple[str, nn.Module]]:
+    for path, module in model.named_modules():
+        if isinstance(module, Experts):
+            yield from ((f"{path}.{n}", module) for n in _EXPERT_MATRICES if hasattr(module, n))
+        elif isinstance(module, Head) or is_linear(module):
+            yield path, module
+
+
+def _near(pattern: str, names: list[str]) -> str:
+    words = {word for name in names for word in name.split(".") if not word.isdigit()}
+    return suggest(pattern, words - {"model", "weight", "bias"})
+
+
+def _untied_head(export: Export) -> LazyTensor:
+    """An adapted head is no longer the embedding."""
+    if "config.json" in export.files:
+        config = json.loads(export.files["config.json"])
+        for section in filter(None, (config, config.get("text_config"))):
+            section["tie_word_embeddings"] = False
+        export.files["config.json"] = json.dumps(config, indent=2).encode()
+    return export.tensors["model.embed_tokens.weight"]

@@ -28,7 +28,13 @@ from lightron_core.loading.source import resolve_model
 from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.run import exporting as export
 from lightron_core.run.exporting import export_run
-from lightron_core.testing import assert_equal_to_one_process, make_trainer, run_ranks, train
+from lightron_core.testing import (
+    assert_equal_to_one_process,
+    make_trainer,
+    run_ranks,
+    tiny_config,
+    train,
+)
 
 SIZES = {
     "vocab_size": 53,

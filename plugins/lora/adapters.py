@@ -1,0 +1,111 @@
+"""Adds an adapter to a projection, to a matrix of stacked experts, or to the head."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lightron_core import (
+    Context,
+    Decoder,
+    ExpertGroups,
+    Experts,
+    Head,
+    Init,
+    LightronError,
+    Linear,
+    Model,
+    at_least_fp32,
+    declare,
+)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, Linear) or type(module) is nn.Linear or _is_transposed(module)
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    """GPT-2's projections keep their weight as [inputs, outputs]."""
+    return type(module).__name__ == "Conv1D"
+
+
+class Adapters:
+    def __init__(self, ctx: Context, model: Model, rank: int, scale: float, dropout: float) -> None:
+        self._ctx, self._model = ctx, model
+        self._rank, self._scale, self._dropout = ("rank", rank), scale, dropout
+        self._is_on = True
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        self._is_on = False
+        try:
+            yield
+        finally:
+            self._is_on = True
+
+    def add(self, path: str, module: Any) -> None:
+        dtype = at_least_fp32(self._ctx.dtype)
+        if isinstance(module, Experts):
+            name, entry = path.rpartition(".")[2], self._ctx.ledger[path]
+            experts, outputs, inputs = zip(entry.dims, entry.shape, strict=True)
+            declare(
+                module, f"{name}_lora_A", [experts, self._rank, inputs], _spread(inputs), added=True
+            )
+            declare(module, f"{name}_lora_B", [experts, outputs, self._rank], Init(), added=True)
+            for each in (f"{name}_lora_A", f"{name}_lora_B"):
+                setattr(module, each, nn.Parameter(getattr(module, each).to(dtype)))
+            vars(module)["project"] = partial(self._project, module.project, name)
+            return
+        outputs, inputs = self._dims(path, module)
+        prefix = "transposed_lora_" if _is_transposed(module) else "lora_"
+        down = Linear(inputs, self._rank, _spread(inputs), added=True).to(dtype)
+        up = Linear(self._rank, outputs, Init(), added=True).to(dtype)
+        module.add_module(f"{prefix}A", down)
+        module.add_module(f"{prefix}B", up)
+        if isinstance(module, Head):
+            module.register_forward_pre_hook(partial(self._change_head, down, up))
+        else:
+            module.register_forward_hook(partial(self._add_to_output, down, up))
+
+    def _dims(self, path: str, module: nn.Module) -> list[tuple[str, int]]:
+        if isinstance(module, Head) and isinstance(self._model, Decoder):
+            return [("vocab", self._model.spec.vocab), ("hidden", self._model.spec.hidden)]
+        entry = next(each for each in self._ctx.ledger if (module, "weight") in each.homes)
+        if len(entry.homes) > 1:
+            raise LightronError(f"lora: {path} shares its weight, so an adapter cannot be merged.")
+        dims = list(zip(entry.dims, entry.shape, strict=True))
+        return dims[::-1] if _is_transposed(module) else dims
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self._dropout, self._model.training) if self._dropout else x
+
+    def _add_to_output(
+        self, down: Linear, up: Linear, _: nn.Module, inputs: Any, y: Tensor
+    ) -> Tensor:
+        if not self._is_on:
+            return y
+        return y + up(down(self._dropped(inputs[0]).to(y.dtype)) * self._scale)
+
+    def _project(
+        self, inner: Callable[..., Tensor], adapted: str, name: str, x: Tensor, groups: ExpertGroups
+    ) -> Tensor:
+        y = inner(name, x, groups)
+        if name != adapted or not self._is_on:
+            return y
+        low = inner(f"{name}_lora_A", self._dropped(x), groups) * self._scale
+        return y + inner(f"{name}_lora_B", low, groups)
+
+    def _change_head(self, down: Linear, up: Linear, head: Head, arguments: Any) -> Any:
+        """The head never holds all logits, so there is no output to add to: its weight changes."""
+        if not self._is_on:
+            return arguments
+        x, targets, scored, tied, *rest = arguments
+        weight = (head.weight if tied is None else tied).to(up.weight.dtype)
+        return x, targets, scored, weight.addmm(up.weight, down.weight, alpha=self._scale), *rest
+
+
+def _spread(inputs: tuple[str, int]) -> Init:
+    return Init(scale=inputs[1] ** -0.5, distribution="uniform")
