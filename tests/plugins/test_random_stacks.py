@@ -9,13 +9,14 @@ import random
 
 import pytest
 import torch
-from helpers import SEVEN, metrics, stored
+from helpers import SEVEN, metrics, save_reference, stored
 
 from lightron_core.model.family import FAMILIES
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
 
 SEEDS = range(*map(int, os.environ.get("LIGHTRON_DRAWS", "24").split(":")))
 MOST_RANKS = 8
+LLAMA_LIKE = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
 
 
 def draw_sizes(rng):
@@ -27,8 +28,51 @@ def draw_sizes(rng):
             return sizes
 
 
+def draw_newer_model(rng, sizes):
+    """A family's own tiny model, if it can be split so."""
+    while True:
+        family = rng.choice(sorted(set(FAMILIES.bundled()) - set(LLAMA_LIKE)))
+        own = FAMILIES.find(family).component.test_config
+        own = own.get("text_config", own)
+        is_sparse = "num_experts" in own or "n_routed_experts" in own
+        shares_keys = own.get("num_kv_shared_layers") and sizes.get("pp")
+        is_too_wide = "num_global_key_value_heads" in own and sizes.get("tp") == 3
+        if (is_sparse or "ep" not in sizes) and not is_too_wide:
+            model = {"num_kv_shared_layers": 0} if shares_keys else {}
+            return family, model | {"pad_token_id": rng.choice([None, 0, 52])}
+
+
+def draw_objective(rng):
+    return rng.choice(
+        [
+            *["next-token"] * 4,
+            {"next-token": {"weights": "weight", "z_loss": rng.choice([0, 0.01])}},
+            {
+                "dpo": {
+                    "variant": rng.choice(["sigmoid", "ipo", "simpo"]),
+                    "sft_weight": rng.choice([0, 1]),
+                }
+            },
+            {
+                "policy-gradient": {
+                    "clip": rng.choice([0.01, 10]),
+                    "kl_weight": rng.choice([0, 0.1]),
+                }
+            },
+            {
+                "distill": {
+                    "divergence": rng.choice(["forward", "reverse"]),
+                    "hard_weight": rng.choice([0, 1, 0.5]),
+                }
+            },
+        ]
+    )
+
+
 def draw_model(rng, sizes):
-    family = rng.choice(["mixtral", "qwen3_moe"] if "ep" in sizes else sorted(FAMILIES.bundled()))
+    if rng.random() < 0.6:
+        return draw_newer_model(rng, sizes)
+    family = rng.choice(["mixtral", "qwen3_moe"] if "ep" in sizes else LLAMA_LIKE)
     tp = sizes.get("tp", 1)
     kv_heads = rng.choice([n for n in (1, 2, 3, 4) if n >= tp or tp % n == 0])
     heads = kv_heads * rng.randint(math.ceil(tp / kv_heads), 3)
@@ -56,13 +100,22 @@ def draw_model(rng, sizes):
     return family, model
 
 
-def draw_plugins(rng, sizes):
+def draw_plugins(rng, sizes, is_deep):
     def coin():
         return rng.random() < 0.4
 
     options = {
         "tp": {"sequence_parallel": coin(), "broadcast_batch": coin()},
-        "pp": {"schedule": rng.choice(["gpipe", "1f1b", "interleaved", "zero-bubble"])},
+        "pp": {
+            "schedule": rng.choice(
+                [
+                    "gpipe",
+                    "1f1b",
+                    "zero-bubble",
+                    *(["interleaved"] if is_deep or sizes.get("pp") == 2 else []),
+                ]
+            )
+        },
         "fsdp2": {"reshard_after_forward": not coin(), "reshard_after_backward": not coin()},
         "ddp": {"bucket_mib": rng.choice([0.002, 25])},
     }
@@ -78,10 +131,18 @@ def draw_model_changes(rng):
     """Plugins that are part of what is computed: adapters, or frozen parts."""
     parts = ["embed_tokens", "lm_head", "layers.0.", "self_attn", "mlp", "experts", "layernorm"]
     frozen = {"planted:Frozen": {"words": rng.sample(parts, rng.randint(1, 3))}}
-    return rng.choice([[], [], [], ["lora"], [frozen], [frozen]])
+    lora = {"lora": {"targets": rng.choice(["o_proj", "all-linear", ["lm_head", "o_proj"]])}}
+    return rng.choice([[], [], [], [lora], [frozen], [frozen]])
 
 
-def draw_config(folder, seed):
+def write_teacher(folder, sizes):
+    save_reference(
+        tiny_config(folder, [], "qwen3", model_config=sizes).model.config, folder / "teacher"
+    )
+    return str(folder / "teacher")
+
+
+def draw_config(folder, seed, vocab=None):
     rng = random.Random(seed)
     sizes = draw_sizes(rng)
     family, model = draw_model(rng, sizes)
@@ -96,10 +157,20 @@ def draw_config(folder, seed):
     }
     dataset = {"packing": rng.choice(["concat", "whole", "none"]), "num_workers": rng.randint(0, 2)}
     bias = {"router_bias_rate": rng.choice([0, 0.05])} if "num_experts" in model else {}
-    changes, plugins = draw_model_changes(rng), draw_plugins(rng, sizes)
-    print(changes, plugins, family, model, training, bias)
+    changes, plugins = draw_model_changes(rng), draw_plugins(rng, sizes, family in LLAMA_LIKE)
+    objective = draw_objective(rng)
+    if "dpo" in objective:  # a pair of the data has up to 22 tokens
+        training["seq_length"] += 22
+    if "distill" in objective:
+        sizes = {
+            "vocab_size": (vocab if family in LLAMA_LIKE else None) or model.get("vocab_size", 53),
+            "num_hidden_layers": 5,
+        }
+        objective["distill"]["teacher"] = write_teacher(folder, sizes)
+    print(changes, plugins, family, model, training, bias, objective)
+    model |= {"vocab_size": vocab} if vocab and family in LLAMA_LIKE else {}
     sections = {"model_config": model, "model": bias, "training": training, "dataset": dataset}
-    return tiny_config(folder, changes + plugins, family, **sections), changes
+    return tiny_config(folder, changes + plugins, family, objective=objective, **sections), changes
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -109,9 +180,8 @@ def test_a_drawn_stack_equals_one_process(tmp_path, seed):
 
 @pytest.mark.parametrize("seed", SEEDS[::4])
 def test_a_drawn_run_is_evaluated_and_resumed_as_by_one_process(tmp_path, seed):
-    config, changes = draw_config(tmp_path, seed)
-    model = {"config": config.model.config | {"vocab_size": 71}}  # which holds the data's ids
-    config = config.changed(model=model, eval={"holdout": 0.1, "interval": 2})
+    config, changes = draw_config(tmp_path, seed, vocab=71)  # which holds the data's ids
+    config = config.changed(eval={"holdout": 0.1, "interval": 2})
     alone = config.changed(plugins=changes)
     unbroken = alone.changed(output_dir=tmp_path / "unbroken")
     legs = [config, alone] if seed % 8 else [alone, config]
