@@ -87,6 +87,10 @@ def peer(work: Workload, kind: str, compiled: bool) -> Step:
     rows = torch.tensor(work.examples(), device=work.device)
     own = rows if kind == "tp" else rows.chunk(work.ranks)[dist.get_rank()]
     batches = list(own.split(work.micro_batch))
+    positions = [torch.arange(length, device=work.device) for length in work.documents]
+    packed = (
+        {"position_ids": torch.cat(positions).expand(work.micro_batch, -1)} if positions else {}
+    )
     on_gpu = work.device == "cuda"
     if compiled:
         for module in [model] if on_gpu else model.model.layers:
@@ -113,7 +117,7 @@ def peer(work: Workload, kind: str, compiled: bool) -> Step:
                 loss_parallel() if kind == "tp" else nullcontext(),
             ):
                 with torch.autocast(work.device, torch.bfloat16, enabled=on_gpu):
-                    loss = model(ids, labels=ids, use_cache=False).loss
+                    loss = model(ids, labels=ids, use_cache=False, **packed).loss
                 (loss / len(batches)).backward()
         for parameters in kinds.values():
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)

@@ -51,9 +51,9 @@ def measure(world: World, config: Config) -> tuple[int, int]:
     session.start_afresh()
     for entry in trainer.ctx.ledger.trained():
         trainer.optimizer.moments(entry)
+    state = peak.allocated() - empty + sum(e.tensor.nbytes for e in trainer.ctx.ledger.trained())
     with peak:
         trainer.run_passes(trainer.start_step(1, session.training_rows(1), training=True))
-    state = 4 * sum(entry.tensor.nbytes for entry in trainer.ctx.ledger.trained())
     return peak.bytes - empty, peak.bytes - empty - state
 
 

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ class Workload:
     length: int = 512
     ranks: int = 2
     device: str = "cpu"
+    documents: tuple[int, ...] = ()
+    """The lengths of those that each row is packed with; by default it is one."""
 
     def examples(self) -> list[list[int]]:
         rng, vocab = random.Random(0), self.model["vocab_size"]
@@ -26,7 +29,10 @@ class Workload:
 
     def config(self, folder: Path, plugins: str) -> Config:
         data = folder / "data.jsonl"
-        data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in self.examples()))
+        borders = list(pairwise(accumulate(self.documents or [self.length], initial=0)))
+        documents = [ids[start:stop] for ids in self.examples() for start, stop in borders]
+        data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
+        packing = {"packing": "concat", "shuffle": False} if self.documents else {"packing": "none"}
         training = {
             "seq_length": self.length,
             "global_batch_size": self.rows,
@@ -38,7 +44,7 @@ class Workload:
                 "output_dir": folder / "run",
                 "plugins": yaml.safe_load(f"[{plugins}]"),
                 "model": {"config": self.model},
-                "dataset": {"name": str(data), "packing": "none"},
+                "dataset": {"name": str(data), **packing},
                 "training": training,
             }
         )
@@ -59,7 +65,40 @@ def llama(vocab: int, hidden: int, ffn: int, layers: int, heads: int, kv: int, t
 
 S = Workload(llama(8192, 512, 1408, 4, 8, 4, tied=False), rows=8, micro_batch=2)
 _EXPERTS = {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+_GEMMA = {
+    "model_type": "gemma3_text",
+    "head_dim": 64,
+    "sliding_window": 128,
+    "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+}
+_DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 8,
+    "q_lora_rank": 192,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 32,
+    "v_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+}
+_QWEN = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 64,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
 WORKLOADS = {
+    **{
+        name: replace(S, model=S.model | changes, documents=(200, 120, 192))
+        for name, changes in {"Gemma": _GEMMA, "DeepSeek": _DEEPSEEK, "Qwen": _QWEN}.items()
+    },
     "S": S,
     "S1": replace(S, micro_batch=1),
     "M": replace(S, model=S.model | _EXPERTS | {"intermediate_size": 704}),
