@@ -20,6 +20,7 @@ from helpers import (
     started,
     wait_for,
     write_config,
+    write_jsonl,
 )
 from torch.distributed.run import parse_args
 from typer.main import get_command
@@ -33,7 +34,15 @@ from lightron_core.run.preflight import default_ranks
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-RECIPES = {"llama-8b": 8, "llama-70b": 256, "moe-30b": 64, "context-128k": 64}
+RECIPES = {
+    "llama-8b": 8,
+    "llama-70b": 256,
+    "moe-30b": 64,
+    "context-128k": 64,
+    "qwen3.5-35b": 64,
+    "gpt-oss-120b": 64,
+    "deepseek-v3": 512,
+}
 
 
 def blocks(page, language):
@@ -103,6 +112,14 @@ def test_the_librarys_examples_run(lightron, tmp_path):
     assert (tmp_path / "runs/starter/checkpoints/step-5").is_dir()
 
 
+def test_the_reward_of_the_grpo_example_rises(tmp_path):
+    config = load_config(
+        ROOT / "docs/examples/grpo.yaml", [f"output_dir={tmp_path}", "training.total_steps=25"]
+    )
+    rewards = runpy.run_path(str(ROOT / "docs/examples/grpo.py"))["train"](config)
+    assert rewards[0] < 0.2 and rewards[-1] > 0.6
+
+
 def test_the_schedule_in_the_docs_runs(tmp_path):
     (tmp_path / "my_file.py").write_text(blocks("parallelisms.md", "python")[0])
     assert_equal_to_one_process(
@@ -144,6 +161,27 @@ def test_configs_for_hub_data_fit_their_models(name, model, hub_model):
 
 
 @pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("configs/objectives/*.yaml")), ids=lambda p: p.stem
+)
+def test_each_objectives_config_reads_its_data(path, tmp_path, lightron, hub_model):
+    hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    answer = {"completion": "4", "advantage": 0.8, "quality": 0.8}
+    record = {"prompt": "2 + 2 ="} | (
+        {"chosen": "4", "rejected": "5"} if path.stem == "dpo" else answer
+    )
+    data = write_jsonl(tmp_path / "data.jsonl", [record] * 200)
+    assert "4<|" in lightron("prepare", path, f"dataset.name={data}")
+    assert check_stack(load_config(path), 2).model.objective.name == path.stem
+
+
+@pytest.mark.slow
+def test_an_8b_with_adapters_fits_a_card_of_24_gib():
+    changes = ["model.tokenizer=bytes", "plugins=[lora, recompute]", "training.seq_length=4096"]
+    config = load_config(ROOT / "configs/cluster/llama-8b.yaml", changes)
+    assert make_plan(config, 1, load_machine("rtx4090", None))["fits"]
+
+
+@pytest.mark.parametrize(
     "name", ["llama-8b", *(pytest.param(n, marks=pytest.mark.slow) for n in list(RECIPES)[1:])]
 )
 def test_cluster_recipes_fit_their_gpus(name):
@@ -152,7 +190,10 @@ def test_cluster_recipes_fit_their_gpus(name):
     assert plan["fits"] and plan["peak_memory"] > 16 * plan["parameters"] / RECIPES[name]
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name",
+    [*list(RECIPES)[:4], *(pytest.param(n, marks=pytest.mark.slow) for n in list(RECIPES)[4:])],
+)
 def test_cluster_recipes_verify_in_shrunken_form(name):
     config = load_config(ROOT / f"configs/cluster/{name}.yaml", ["model.tokenizer=bytes"])
     plugins = [
@@ -161,7 +202,7 @@ def test_cluster_recipes_verify_in_shrunken_form(name):
             | {"size": 2 if choice.options or name != "context-128k" else 1}
         }
         for choice in config.plugins
-        if choice.name != "compile"
+        if choice.name not in ("compile", "recompute")
     ]
     assert "is shrunk" in str(
         assert_equal_to_one_process(

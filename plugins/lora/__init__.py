@@ -83,7 +83,7 @@ class Lora(Plugin):
             ctx.without_adapters = adapters.switched_off
 
     def _trained_in_full(self, ctx: Context, pattern: str) -> list[str]:
-        names = [entry.name for entry in ctx.ledger if entry.trainable]
+        names = [entry.name for entry in ctx.ledger if isinstance(entry.parameter, nn.Parameter)]
         if not (matching := [name for name in names if name_matches(name, pattern)]):
             raise self.error(f"full: no parameter matches {pattern!r}. {_near(pattern, names)}")
         return matching

@@ -181,6 +181,13 @@ def test_a_resume_elsewhere_has_the_same_reference(tmp_path):
     assert margins[0] == pytest.approx(margins[1]) and margins[0][-1] != 0
 
 
+def test_with_parameters_trained_in_full_the_reference_is_a_copy(tmp_path):
+    train(config := tiny_config(tmp_path, [{"lora": {"full": ["norm"]}}], objective="dpo"))
+    tensors = stored(config.output_dir)
+    assert tensors["reference/model.norm.weight"].eq(1).all()
+    assert not tensors["weights/model.norm.weight"].eq(1).any()
+
+
 def test_plan_counts_a_reference_unless_it_is_the_base_of_adapters(tmp_path):
     def weights(plugins, objective):
         plan = make_plan(tiny_config(tmp_path, plugins, objective=objective), 1, PRESETS["h100"])
