@@ -21,6 +21,7 @@ from lightron_core.engine.group import Group, Handle, Request
 from lightron_core.engine.hookspecs import hookimpl
 from lightron_core.engine.layout import TOKENS, Axis, Layout, even_share
 from lightron_core.engine.ledger import Entry, Ledger, Role
+from lightron_core.engine.matrices import WholeMatrices
 from lightron_core.engine.mesh import Mesh
 from lightron_core.engine.messages import broadcast_value, receive_shapes, send_shapes
 from lightron_core.engine.optimizer import Optimizer, Update
@@ -120,6 +121,7 @@ __all__ = [
     "Unsupported",
     "Update",
     "Vocabulary",
+    "WholeMatrices",
     "activate",
     "all_gather",
     "all_reduce",

@@ -1,0 +1,130 @@
+"""Whole matrices for optimizers: each goes to one owner, and its result comes back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightron_core.boxes import Box
+from lightron_core.engine.ledger import Entry, Role
+
+if TYPE_CHECKING:
+    from lightron_core.engine.context import Context
+
+_BATCH_ELEMENTS = 1 << 24
+Transfers = dict[int, list[Tensor]]
+
+
+class _Matrix(NamedTuple):
+    entry: Entry
+    layer: int
+    """Its index in this rank's box of a stack of matrices."""
+    boxes: dict[int, Box]
+    """The part of it that each of its holders has."""
+    owner: int
+    senders: list[int]
+    """One holder of each part; the owner itself where it can be."""
+
+
+class WholeMatrices:
+    """Make it in `Optimizer.set_up`, alike on all ranks. An entry may be a stack of them."""
+
+    def __init__(self, ctx: Context, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+        apart = {axis.name for entry in entries for axis in entry.axes(Role.DIVERGED)}
+        self._group = ctx.mesh.group(*(a for a in ctx.mesh.axes.values() if a.name not in apart))
+
+    def map(self, function: Callable[[Tensor], Tensor], parts: Mapping[Entry, Tensor]) -> None:
+        """Replace this rank's `parts` with theirs of `function([matrices, rows, columns])`.
+
+        All ranks call it. It takes one all-to-all each way, however many matrices there are.
+        """
+        rank = self._group.index
+        inward: tuple[Transfers, Transfers] = defaultdict(list), defaultdict(list)
+        outward: tuple[Transfers, Transfers] = defaultdict(list), defaultdict(list)
+        owned: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+        for matrix in self._matrices:
+            part, shape = parts[matrix.entry], matrix.entry.shape[-2:]
+            part = part[matrix.layer] if part.ndim == 3 else part
+            if rank in matrix.senders:
+                inward[0][matrix.owner].append(part)
+            outward[1][matrix.owner].append(part)
+            if matrix.owner == rank:
+                owned[shape].append(whole := part.new_empty(shape))
+                for holder, box in matrix.boxes.items():
+                    if holder in matrix.senders:
+                        inward[1][holder].append(whole[box.slices])
+                    outward[0][holder].append(whole[box.slices])
+        like = next(iter(parts.values()), torch.empty(0))
+        self._exchange(*inward, like)
+        for (rows, columns), wholes in owned.items():
+            size = max(1, _BATCH_ELEMENTS // (rows * columns))
+            for batch in (wholes[start : start + size] for start in range(0, len(wholes), size)):
+                torch._foreach_copy_(batch, list(function(torch.stack(batch))))
+        self._exchange(*outward, like)
+
+    def _exchange(self, sends: Transfers, receives: Transfers, like: Tensor) -> None:
+        group = self._group
+        own = sends.pop(group.index, []), receives.pop(group.index, [])
+        for source, target in zip(*own, strict=True):
+            target.copy_(source)
+        if group.size == 1:
+            return
+        sources, targets = (
+            [t for r in range(group.size) for t in each[r]] for each in (sends, receives)
+        )
+        sent, taken = (
+            [sum(map(torch.numel, each[r])) for r in range(group.size)]
+            for each in (sends, receives)
+        )
+        outgoing = torch.cat([like.new_empty(0), *(source.flatten() for source in sources)])
+        incoming = like.new_empty(sum(taken))
+        group.all_to_all(incoming, outgoing, taken, sent, "parameter").wait()
+        for target, values in zip(
+            targets, incoming.split([t.numel() for t in targets]), strict=True
+        ):
+            target.copy_(values.view(target.shape))
+
+    @cached_property
+    def _matrices(self) -> list[_Matrix]:
+        """Those that this rank has a part of. Holders of the same ones choose the same owners."""
+        loads: dict[tuple[int, ...], dict[int, int]] = {}
+        matrices = []
+        for entry, layer, boxes in self._holders():
+            load = loads.setdefault(tuple(boxes), dict.fromkeys(boxes, 0))
+            owner, (rows, columns) = min(load, key=load.__getitem__), entry.shape[-2:]
+            load[owner] += rows * columns * min(rows, columns)
+            senders = {box: holder for holder, box in boxes.items()} | {boxes[owner]: owner}
+            matrices.append(_Matrix(entry, layer, boxes, owner, list(senders.values())))
+        return matrices
+
+    def _holders(self) -> Iterator[tuple[Entry, int, dict[int, Box]]]:
+        """For each matrix of this rank, every holder's part. The ranks first share their boxes."""
+        own = torch.zeros(len(self._entries), 2, 3, dtype=torch.long)
+        for row, entry in zip(own, self._entries, strict=True):
+            if entry.held and entry.box.numel:
+                row[:] = torch.tensor([(0, *entry.box.offsets)[-3:], (1, *entry.box.sizes)[-3:]])
+        table = own.new_empty(self._group.size, *own.shape)
+        self._group.all_gather(table, own, "shape").wait()
+        for number, entry in enumerate(self._entries):
+            (first, *_), (count, *_) = own[number].tolist()
+            offsets, sizes = table[:, number].unbind(1)
+            for layer in range(count):
+                within = first + layer - offsets[:, 0]
+                holders = ((within >= 0) & (within < sizes[:, 0])).nonzero().flatten()
+                parts = zip(
+                    holders.tolist(),
+                    offsets[holders, 1:].tolist(),
+                    sizes[holders, 1:].tolist(),
+                    strict=True,
+                )
+                yield (
+                    entry,
+                    layer,
+                    {rank: Box(tuple(start), tuple(size)) for rank, start, size in parts},
+                )

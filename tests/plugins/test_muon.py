@@ -1,0 +1,44 @@
+"""Muon: against torch's, and on matrices however they are cut."""
+
+import pytest
+import torch
+from helpers import check_stack, stack
+
+from lightron_core import Engine
+from lightron_core.testing import assert_equal_to_one_process, check_optimizer, tiny_config
+
+
+def test_it_is_torchs_muon_up_to_that_ones_bf16(tmp_path):
+    training = {"max_grad_norm": None, "weight_decay": 0.5}
+    config = tiny_config(
+        tmp_path, [], "llama", optimizer={"muon": {"momentum": 0.8}}, training=training
+    )
+    with Engine(config) as engine:
+        ours = engine._ctx.ledger["model.layers.1.mlp.up_proj.weight"].tensor
+        start, theirs = ours.detach().clone(), ours.detach().clone()
+        muon = torch.optim.Muon([theirs], 0.01, 0.5, 0.8, adjust_lr_fn="match_rms_adamw")
+        for step in range(3):
+            engine.forward_backward(
+                [{"input_ids": list(range(n + step, n + 20))} for n in range(9)]
+            )
+            theirs.grad = ours.grad.clone()
+            muon.step()
+            engine.update()
+    assert (ours - theirs).norm() < 0.03 * (ours - start).norm()
+
+
+def test_it_takes_the_projections_and_leaves_the_rest_to_adamw(tmp_path):
+    trainer = check_stack(tiny_config(tmp_path, [], "gpt_oss", optimizer="muon"), 1)
+    trainer.allocate()
+    names = [e.name for e in trainer.ctx.ledger if "momentum" in trainer.optimizer.moments(e)]
+    assert len(names) == 3 * 7 and all(name.endswith(("_proj", "_proj.weight")) for name in names)
+
+
+@pytest.mark.parametrize("text", ["tp 2, ep 2, fsdp2 2", "cp-ring 2, pp 2, fsdp2 1", "lora, ddp 3"])
+def test_it_equals_one_process(tmp_path, text):
+    assert_equal_to_one_process(tiny_config(tmp_path, stack(text), optimizer="muon"))
+
+
+@pytest.mark.slow
+def test_it_conforms_with_every_bundled_plugin():
+    assert check_optimizer("muon") == []
