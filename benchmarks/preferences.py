@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAIRS, RATE = 4, 2e-6
+PAIRS, RATE = 8, 2e-6  # TRL's default batch
 
 
 def pairs(count: int) -> list[dict[str, str]]:

@@ -86,13 +86,13 @@ _DEEPSEEK = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 256,
 }
-_QWEN = {
+_QWEN = {  # its delta net has the published head width, and values twice as wide as `hidden`
     "model_type": "qwen3_5_text",
     "head_dim": 64,
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
-    "linear_key_head_dim": 64,
-    "linear_value_head_dim": 64,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
 WORKLOADS = {
     **{

@@ -20,6 +20,8 @@ from torch import Tensor, nn
 
 from lightron_core import Init, Places, at_least_fp32, declare
 
+_CHUNK = 64
+
 
 def _on_device(array: np.ndarray, like: Tensor) -> Tensor:
     return torch.from_numpy(array).to(like.device, non_blocking=True)
@@ -117,7 +119,7 @@ def scan(
     [rows, length, groups, heads, width], and `log_decay` and `beta` lack its last dimension.
     """
     length, dtype = v.shape[1], v.dtype
-    size = min(32 if v.is_cpu else 64, length)
+    size = min(_CHUNK, length)
 
     def in_chunks(x: Tensor) -> Tensor:  # [chunks, rows, groups, heads, size, width]
         x = F.pad(x, (0, 0) * 3 + (0, -length % size)) if length % size else x

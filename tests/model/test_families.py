@@ -131,6 +131,11 @@ def test_no_pipeline_cut_comes_between_layers_that_share_keys(tmp_path):
         check_stack(tiny_config(tmp_path, stack("pp: {split: [2, 2]}"), "gemma4_text"), 2)
 
 
+def test_a_loss_that_transformers_module_leaves_out_is_a_warning(tmp_path):
+    config = tiny_config(tmp_path, [], "qwen2_moe", model={"family": "transformers"})
+    assert "router_aux_loss_coef is 0.1, but" in check_stack(config, 1).ctx.warnings[0]
+
+
 def requantise(folder, method, tensors):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": method}

@@ -42,6 +42,14 @@ def test_a_base_model_stops_at_the_end_of_the_turn_it_has_learned(lightron, tmp_
     assert "yes\n" != first == again != other
 
 
+def test_a_system_prompt_comes_before_the_question(lightron, tmp_path):
+    run = taught_to_say_yes(tmp_path, TEMPLATE, True)
+    hot = "--temperature", 2, "--max-new-tokens", 30
+    told = lightron("generate", run, "?", "--system", "no", *hot)
+    assert told == lightron("generate", run, "s:no<eot>u:?<eot>a:", "--no-chat", *hot)
+    assert told != lightron("generate", run, "?", *hot)
+
+
 def test_a_template_that_was_not_used_is_not_exported(lightron, tmp_path):
     run = taught_to_say_yes(tmp_path, TEMPLATE, False)
     assert lightron("generate", run, "?") == "yes\n"
