@@ -193,6 +193,7 @@ class Gemma4(Family):
         "attention_k_eq_v": True,
         "final_logit_softcapping": 4.0,
         "hidden_size_per_layer_input": 5,
+        "rms_norm_eps": 0.01,  # with inputs this narrow, 1e-6 would blow rounding up
         "vocab_size_per_layer_input": 53,
         "num_kv_shared_layers": 1,
         "use_double_wide_mlp": True,
@@ -247,6 +248,7 @@ class Gemma4(Family):
         }
         return {
             "layer_types": kinds,
+            "rms_norm_eps": 0.01,
             "per_layer_config": {
                 n: wide for n, kind in enumerate(kinds) if kind == "full_attention"
             },

@@ -18,7 +18,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from torch import Tensor, nn
 
 from lightron_core import (
+    Attention,
     Context,
+    Decoder,
     Experts,
     Export,
     Head,
@@ -73,7 +75,7 @@ class Lora(Plugin):
             entry.parameter.requires_grad_(entry.name in full)
         adapters = Adapters(ctx, model, options.rank, options.alpha / options.rank, options.dropout)
         candidates = dict(_candidates(model))
-        chosen = {path for target in options.targets for path in self._matching(target, candidates)}
+        chosen = self._chosen(model, candidates)
         for path in filter(chosen.__contains__, candidates):
             adapters.add(path, candidates[path])
         ctx.ledger.add_new()
@@ -87,6 +89,14 @@ class Lora(Plugin):
         if not (matching := [name for name in names if name_matches(name, pattern)]):
             raise self.error(f"full: no parameter matches {pattern!r}. {_near(pattern, names)}")
         return matching
+
+    def _chosen(self, model: Model, candidates: dict[str, nn.Module]) -> set[str]:
+        if "targets" not in self.options.model_fields_set and isinstance(model, Decoder):
+            # Latent attention has other names for its projections.
+            inside = {each for block in model.modules_of(Attention) for each in block.children()}
+            if chosen := {path for path, module in candidates.items() if module in inside}:
+                return chosen
+        return {path for each in self.options.targets for path in self._matching(each, candidates)}
 
     def _matching(self, target: str, candidates: dict[str, nn.Module]) -> list[str]:
         if target == "all-linear":  # as in peft, without the head and the routers

@@ -13,6 +13,7 @@ from lightron_core.loading.source import resolve_model
 from lightron_core.model.family import FAMILIES
 from lightron_core.plan.machines import PRESETS
 from lightron_core.plan.planner import make_plan
+from lightron_core.plan.search import search
 from lightron_core.testing import assert_equal_to_one_process, check_family, tiny_config, train
 from lightron_core.testing.parity import assert_equal_to_transformers
 from lightron_core.verifying.shrinking import shrink_model
@@ -97,6 +98,23 @@ def test_its_published_size_can_be_shrunk(tmp_path, family):
 def test_it_can_be_planned(tmp_path, family):
     plan = make_plan(tiny_config(tmp_path, stack("cp-ring 2, ep 2"), family), 2, PRESETS["h100"])
     assert plan["stages"][0]["bytes_by_purpose"]["activation"] > 0
+
+
+@pytest.mark.parametrize("family", [*DISTINCT, "granite", "ministral3"])
+def test_bf16_comes_near_fp64(tmp_path, family):
+    figures = []
+    for precision in ("bf16", "fp64"):
+        plugins = [{"lora": {"targets": ["all-linear", "lm_head"], "full": ["norm"]}}]
+        with Engine(
+            tiny_config(tmp_path, plugins, family, training={"precision": precision})
+        ) as engine:
+            line = engine.train_step()
+        figures.append([line["loss"], line["grad_norm"]])
+    assert figures[0] == pytest.approx(figures[1], rel=0.15)
+
+
+def test_a_stack_is_found_for_a_hybrid(tmp_path):
+    assert search(tiny_config(tmp_path, [], "qwen3_5_moe"), 2, PRESETS["h100"])["plan"]["fits"]
 
 
 def published(folder, family, **more):
