@@ -39,7 +39,8 @@ def prepare_and_show(config: Config, rows: int) -> None:
         for label, part in _parts(row):
             console.say((label, "bold"), *_marked(part, tokenizer, console.is_live))
         for name in make_objective(config).fields:
-            values = [f"{value:g}" for value, _ in groupby(row[name][row["targets"] != NO_TARGET])]
+            given = row[name][(row["targets"] != NO_TARGET) & ~np.isnan(row[name])]
+            values = [f"{value:g}" for value, _ in groupby(given)] or ["not given"]
             console.say((f"{name}: ", "bold"), " ".join(values[:_TOKENS_SHOWN]))
 
 
