@@ -108,7 +108,7 @@ if __name__ == "__main__" and sys.argv[1:]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps({"losses": losses, "speed": PAIRS / median(seconds), "memory": peak}))
 elif __name__ == "__main__":
-    ours, theirs = race(steps=4)
+    ours, theirs = race(steps=3)
     for name, each in (("Lightron", ours), ("TRL", theirs)):
         print(
             f"{name}: {each['speed']:.2f} pairs/s ({each['speed'] / theirs['speed']:.2f}x), "
