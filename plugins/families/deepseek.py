@@ -110,30 +110,25 @@ class Glm4Moe(Family):
 
 
 _SMALL_LATENT = {"kv_lora_rank": 14, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+_TEST_HEADS = {"head_dim": None, "num_key_value_heads": 6, "q_lora_rank": 10}
+_TEST_LATENT = TEST_ROUTING | _SMALL_LATENT | _TEST_HEADS
 
 
 class DeepSeekV3(Glm4Moe):
     """DeepSeek-V3 and R1, and Kimi K2."""
 
-    test_config = (
-        TEST_ROUTING
-        | _SMALL_LATENT
-        | {
-            "head_dim": None,
-            "num_key_value_heads": 6,
-            "q_lora_rank": 10,
-            "first_k_dense_replace": 1,
-            "attention_bias": True,
-            "max_position_embeddings": 32,
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "factor": 4.0,
-                "original_max_position_embeddings": 8,
-                "mscale": 1.0,
-                "mscale_all_dim": 0.7,
-            },
-        }
-    )
+    test_config = _TEST_LATENT | {
+        "first_k_dense_replace": 1,
+        "attention_bias": True,
+        "max_position_embeddings": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.7,
+        },
+    }
 
     def sparse_layers(self) -> list[int]:
         return list(
@@ -170,17 +165,10 @@ class DeepSeekV3(Glm4Moe):
 class Glm4MoeLite(DeepSeekV3):
     """GLM-4.7-Flash."""
 
-    test_config = (
-        TEST_ROUTING
-        | _SMALL_LATENT
-        | {
-            "head_dim": None,
-            "num_key_value_heads": 6,
-            "q_lora_rank": 10,
-            "v_head_dim": 20,
-            "rope_interleave": False,
-        }
-    )
+    test_config = _TEST_LATENT | {
+        "v_head_dim": 20,
+        "rope_interleave": False,
+    }
 
     def sparse_layers(self) -> list[int]:
         return [n for n, kind in enumerate(self.text_config.mlp_layer_types) if kind == "sparse"]
