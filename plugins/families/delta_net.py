@@ -18,7 +18,8 @@ from lightron_core import (
     at_least_fp32,
     declare,
 )
-from lightron_plugins.families.scans import Taps, part_of, scan
+from lightron_plugins.families.convolution import Taps, part_of
+from lightron_plugins.families.scans import scan
 
 
 class GatedDeltaNet(Recurrence):
@@ -43,6 +44,7 @@ class GatedDeltaNet(Recurrence):
             "b": self._heads,
             "a": self._heads,
         }
+        self.outputs = value
         self._projections = ["qkvz", "ba"] if is_joined else list(self._widths)
         for parts in self._projections:
             width = groups * sum(self._widths[part] for part in parts)
@@ -83,7 +85,7 @@ class GatedDeltaNet(Recurrence):
             v.unflatten(-1, (self._heads, self._value)),
             -rate.exp() * F.softplus(a + bias),
         )
-        return scan(q, k, v, log_decay, places, b.sigmoid()).flatten(3)
+        return scan(q, k, v, log_decay, places, F.logsigmoid(b.to(exact))).flatten(3)
 
 
 def _unit(x: Tensor, length: float) -> Tensor:

@@ -18,7 +18,8 @@ from lightron_core import (
     at_least_fp32,
     declare,
 )
-from lightron_plugins.families.scans import Taps, part_of, scan
+from lightron_plugins.families.convolution import Taps, part_of
+from lightron_plugins.families.scans import scan
 
 
 class Mamba2(Recurrence):
@@ -31,7 +32,7 @@ class Mamba2(Recurrence):
         super().__init__()
         groups, state, hidden = config.n_groups, config.ssm_state_size, ("hidden", spec.hidden)
         self._heads, self._width = config.mamba_num_heads // groups, config.mamba_head_dim
-        inner = self._heads * self._width
+        self.outputs = inner = self._heads * self._width
         self.units, self._eps = {"groups": groups}, spec.norm_eps
         self._activation, self._step_limits = config.mamba_hidden_act, config.time_step_limit
         self._widths = {"z": inner, "x": inner, "b": state, "c": state, "dt": self._heads}

@@ -1,155 +1,196 @@
-"""What hybrids put in attention's place: a short convolution, and a linear recurrence.
+"""The linear recurrence that hybrids put in attention's place. It starts afresh at each document.
 
-Both start afresh at each document. The recurrence keeps a state S [key width, value width]:
+It keeps a state S [key width, value width]:
 
-    S = decay * S + k (x) v        Mamba-2
+    S = decay * S + k (x) v                               Mamba-2
     S = decay * S + k (x) beta * (v - decay * k S)        the gated delta rule
     output = q S
 
 It runs in chunks. Within one, the outputs are a few matrix products, as in attention; only the
 state passes from chunk to chunk. So time and memory are linear in the length.
+
+The backward pass is written out, since autograd's makes three times the passes over memory. With g
+the running sum of log(decay), the result depends on g only through v * exp(-g) and a factor exp(g)
+on each output. So g's gradient is output . d_output - v . d_v, and needs no matrix of its own.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
-from lightron_core import Init, Places, at_least_fp32, declare
+from lightron_core import Places, at_least_fp32
 
 _CHUNK = 64
 
 
-def _on_device(array: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(like.device, non_blocking=True)
+def scan(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    places: Places,
+    log_beta: Tensor | None = None,
+) -> Tensor:
+    """The recurrence's outputs, shaped like `v`. With `log_beta` it is the delta rule.
+
+    `q` and `k` are [rows, length, groups, width]; a group's heads share them. `v` is
+    [rows, length, groups, heads, width], and `log_decay` and `log_beta` lack its last dimension.
+    """
+    log_beta = None if log_beta is None else log_beta.unsqueeze(-1)
+    return _Scan.apply(q.unsqueeze(3), k.unsqueeze(3), v, log_decay.unsqueeze(-1), log_beta, places)
 
 
-class Taps(nn.Module):
-    """A depthwise convolution over one kind of channel, of which each group has `width`."""
+class _Chunks(NamedTuple):
+    """Each is [chunks, rows, groups, heads or 1, ..., ...]."""
 
-    weight: Tensor
-    bias: Tensor | None
-
-    def __init__(self, groups: int, width: int, taps: int, init: Init, bias: bool = False) -> None:
-        super().__init__()
-        channels, self._width = ("groups", groups * width), width
-        declare(self, "weight", [channels, ("one", 1), ("taps", taps)], init)
-        if bias:
-            declare(self, "bias", [channels], Init())
-        else:
-            self.bias = None
-
-    def forward(self, x: Tensor, places: Places, groups: range) -> Tensor:
-        """`x` is [rows, length, groups, width]."""
-        weight = part_of(self.weight.squeeze(1), self._width, groups).to(x.dtype)
-        y = _Convolve.apply(x, weight.movedim(-1, 0).contiguous(), places)
-        return y if self.bias is None else y + part_of(self.bias, self._width, groups).to(x.dtype)
+    queries: Tensor
+    keys: Tensor
+    written: Tensor
+    """What each token adds to the state, before beta."""
+    states: Tensor
+    """Before each chunk, and after the last."""
+    shares: Tensor
+    """How much of what token j writes is left at token i."""
+    from_state: Tensor
+    """How much of the state before the chunk is left at each token."""
+    scores: Tensor
+    overlaps: Tensor | None
+    """Under the delta rule: how much of what token j writes token i takes off its own value."""
 
 
-def part_of(parameter: Tensor, width: int, groups: range) -> Tensor:
-    """[all groups * width, ...] as [some groups, width, ...]."""
-    return parameter.unflatten(0, (-1, width))[groups.start : groups.stop]
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        q, k, v, log_decay, log_beta, places = inputs
+        queries, keys, written = _in_chunks(q), _in_chunks(k), _in_chunks(v)
+        hidden, is_new = _borders(places, keys.shape[-2], keys.device)
+        sums = _in_chunks(log_decay).cumsum(-2)
+        origins = sums if log_beta is None else sums - _in_chunks(log_beta)
+        shares, from_state = _decay(sums - origins.mT, hidden), _decay(sums, is_new)
+        scores = queries @ keys.mT * shares
+        overlaps = None if log_beta is None else keys @ keys.mT * shares
 
+        states = written.new_empty(len(keys) + 1, *written.shape[1:4], k.shape[-1], v.shape[-1])
+        states[0] = 0
+        for n in _turns(keys):
+            if overlaps is not None:
+                _add_product(written[n], keys[n] * from_state[n], states[n], sign=-1)
+                written[n] = _solve(overlaps[n], written[n], upper=False)
+            torch.mul(states[n], from_state[n, ..., -1:, :], out=states[n + 1])
+            _add_product(states[n + 1], (keys[n] * shares[n, ..., -1, :, None]).mT, written[n])
 
-def _too_early(places: Places, lag: int, like: Tensor) -> tuple[Tensor, ...]:
-    """The rows and columns at which a token `lag` places back exists, but is another document's."""
-
-    def find() -> tuple[Tensor, ...]:
-        crosses = (places.index - places.document < lag) & (places.index >= lag)
-        return tuple(_on_device(each, like) for each in crosses.nonzero())
-
-    return places.remember(("too early", lag), find)
-
-
-class _Convolve(torch.autograd.Function):
-    """Adds shifted copies, and keeps the few tokens at which a copy would cross a border."""
+        out = scores @ written
+        _add_product(out[1:], queries[1:] * from_state[1:], states[1:-1])
+        out = _in_rows(out, v.shape[1])
+        chunks = _Chunks(queries, keys, written, states, shares, from_state, scores, overlaps)
+        ctx.save_for_backward(v, out, *chunks)
+        return out.to(v.dtype)
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, places: Places) -> Tensor:
-        y = x * taps[-1]
-        for lag in range(1, min(len(taps), x.shape[1])):
-            kept = y[borders := _too_early(places, lag, x)]
-            y[:, lag:].addcmul_(x[:, :-lag], taps[-1 - lag])
-            y[borders] = kept
-        ctx.save_for_backward(x, taps)
-        ctx.places = places
-        return y
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        v, out, *saved = ctx.saved_tensors
+        chunks, length, d_out = _Chunks(*saved), v.shape[1], _in_chunks(gradient)
+        d_queries, d_keys, d_values, d_later = _through_states(chunks, d_out)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, taps = ctx.saved_tensors
-        x_gradient, taps_gradient = gradient * taps[-1], torch.zeros_like(taps)
-        taps_gradient[-1], gradient = (gradient * x).sum((0, 1)), gradient.clone()
-        for lag in range(1, min(len(taps), x.shape[1])):
-            gradient[_too_early(ctx.places, lag, x)] = 0
-            x_gradient[:, :-lag].addcmul_(gradient[:, lag:], taps[-1 - lag])
-            taps_gradient[-1 - lag] = (gradient[:, lag:] * x[:, :-lag]).sum((0, 1))
-        return x_gradient, taps_gradient, None
+        d_scores = (d_out @ chunks.written.mT).mul_(chunks.shares).sum(3, keepdim=True)
+        _add_product(d_queries, d_scores, chunks.keys)
+        _add_product(d_keys, d_scores.mT, chunks.queries)
+        d_log_beta = None
+        if chunks.overlaps is not None:
+            d_overlaps = (d_values @ chunks.written.mT).mul_(chunks.shares)
+            d_overlaps = d_overlaps.sum(3, keepdim=True).tril_(-1)
+            _add_product(d_keys, d_overlaps + d_overlaps.mT, chunks.keys, sign=-1)
+            d_log_beta = _in_rows(_dot(d_values, chunks.written), length)
+
+        d_q, d_k, d_v = (_in_rows(each, length) for each in (d_queries, d_keys, d_values))
+        d_sums = _in_chunks(_dot(gradient, out) - _dot(d_v, v))
+        d_log_decay = d_sums.flip(-2).cumsum(-2).flip(-2) + d_later
+        return d_q, d_k, d_v, _in_rows(d_log_decay, length), d_log_beta, None
 
 
-def _borders(places: Places, size: int, like: Tensor) -> tuple[Tensor, Tensor]:
+def _through_states(chunks: _Chunks, d_out: Tensor) -> tuple[Tensor, ...]:
+    """From the last chunk to the first: the gradients of v, and the states' part in q's and k's.
+
+    The last result is what all later chunks add to the gradient of each log(decay) in a chunk.
+    """
+    queries, keys, written, states, shares, from_state, scores, overlaps = chunks
+    d_queries, d_keys, d_values = (
+        torch.empty_like(queries),
+        torch.empty_like(keys),
+        scores.mT @ d_out,
+    )
+    d_state, d_later = torch.zeros_like(states[0]), torch.empty_like(from_state[..., :1, :])
+    for n in reversed(_turns(keys)):
+        to_state = shares[n, ..., -1, :, None]
+        d_later[n] = _dot(d_state.flatten(-2), states[n + 1].flatten(-2)).unsqueeze(-1)
+        _add_product(d_values[n], keys[n] * to_state, d_state)
+        d_key = (written[n] @ d_state.mT).mul_(to_state)
+        d_state *= from_state[n, ..., -1:, :]
+        if overlaps is not None:
+            d_values[n] = _solve(overlaps[n].mT, d_values[n], upper=True)
+            d_key.addcmul_(d_values[n] @ states[n].mT, from_state[n], value=-1)
+            _add_product(d_state, (keys[n] * from_state[n]).mT, d_values[n], sign=-1)
+        _add_product(d_state, (queries[n] * from_state[n]).mT, d_out[n])
+        d_query = (d_out[n] @ states[n].mT).mul_(from_state[n])
+        torch.sum(d_query, 2, keepdim=True, out=d_queries[n])
+        torch.sum(d_key, 2, keepdim=True, out=d_keys[n])
+    return d_queries, d_keys, d_values, d_later
+
+
+def _turns(chunks: Tensor) -> range:
+    """`plan` needs only the shapes, which one chunk shows as well as all."""
+    return range(1 if is_fake(chunks) else len(chunks))
+
+
+def _in_chunks(x: Tensor) -> Tensor:
+    """A copy of [rows, length, groups, heads, d] as [chunks, rows, groups, heads, size, d]."""
+    length = x.shape[1]
+    size = min(_CHUNK, length)
+    x = F.pad(x, (0, 0) * 3 + (0, -length % size)) if length % size else x
+    x = x.unflatten(1, (math.ceil(length / size), size)).permute(1, 0, 3, 4, 2, 5)
+    return x.to(at_least_fp32(x.dtype), memory_format=torch.contiguous_format, copy=True)
+
+
+def _in_rows(x: Tensor, length: int) -> Tensor:
+    return x.permute(1, 0, 4, 2, 3, 5).flatten(1, 2)[:, :length]
+
+
+def _borders(places: Places, size: int, device: torch.device) -> tuple[Tensor, ...]:
     """For each chunk: which earlier tokens a token must not see, and whether it sees no state."""
 
-    def find() -> tuple[Tensor, Tensor]:
+    def find() -> tuple[Tensor, ...]:
         rows, length = places.document.shape
         padded = np.pad(places.document, [(0, 0), (0, -length % size)], constant_values=-1)
-        document = padded.reshape(rows, -1, 1, 1, size).swapaxes(0, 1)
-        hidden = (document[..., None] != document[..., None, :]) | ~np.tri(size, dtype=bool)
-        is_new = document >= size * np.arange(len(document)).reshape(-1, 1, 1, 1, 1)
-        return _on_device(hidden, like), _on_device(is_new, like)
+        document = padded.reshape(rows, -1, 1, 1, size, 1).swapaxes(0, 1)
+        hidden = (document != document.mT) | ~np.tri(size, dtype=bool)
+        is_new = document >= size * np.arange(len(document)).reshape(-1, 1, 1, 1, 1, 1)
+        return tuple(torch.from_numpy(x).to(device, non_blocking=True) for x in (hidden, is_new))
 
     return places.remember(("chunks", size), find)
 
 
 def _decay(logs: Tensor, hidden: Tensor) -> Tensor:
-    """What is far below rounding becomes 0, since a CPU is slow on subnormal numbers."""
-    negligible = logs < 1.5 * math.log(torch.finfo(logs.dtype).eps)
-    return logs.masked_fill(hidden | negligible, -math.inf).exp()
+    """Overwrites `logs`. What is far below rounding becomes 0: a CPU is slow on subnormals."""
+    negligible = 1.5 * math.log(torch.finfo(logs.dtype).eps)
+    logs.masked_fill_(hidden, negligible).clamp_(min=negligible)
+    return torch.threshold_(logs.exp_(), 2 * math.exp(negligible), 0)
 
 
-def scan(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, places: Places, beta: Tensor | None = None
-) -> Tensor:
-    """The recurrence's outputs, shaped like `v`. With `beta` it is the delta rule.
+def _solve(overlaps: Tensor, values: Tensor, upper: bool) -> Tensor:
+    """(1 + overlaps)^-1 values. Transposed, the operands have the layout that LAPACK wants."""
+    return torch.linalg.solve_triangular(
+        overlaps.mT, values.mT, upper=not upper, left=False, unitriangular=True
+    ).mT
 
-    `q` and `k` are [rows, length, groups, width]; a group's heads share them. `v` is
-    [rows, length, groups, heads, width], and `log_decay` and `beta` lack its last dimension.
-    """
-    length, dtype = v.shape[1], v.dtype
-    size = min(_CHUNK, length)
 
-    def in_chunks(x: Tensor) -> Tensor:  # [chunks, rows, groups, heads, size, width]
-        x = F.pad(x, (0, 0) * 3 + (0, -length % size)) if length % size else x
-        x = x.unflatten(1, (math.ceil(length / size), size)).permute(1, 0, 3, 4, 2, 5)
-        return x.to(at_least_fp32(dtype)).contiguous()
+def _add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> None:
+    total.flatten(0, -3).baddbmm_(left.flatten(0, -3), right.flatten(0, -3), alpha=sign)
 
-    q, k, v = in_chunks(q.unsqueeze(3)), in_chunks(k.unsqueeze(3)), in_chunks(v)
-    hidden, is_new = _borders(places, size, v)
-    sums = in_chunks(log_decay.unsqueeze(-1)).cumsum(-2)
-    decay = _decay(sums - sums.mT, hidden)  # from token j to token i
-    from_state = _decay(sums, is_new.unsqueeze(-1))
-    to_state = (k * decay[..., -1, :, None]).mT
 
-    erased = None
-    if beta is not None:  # each token's correction depends on those before it in the chunk
-        beta, identity = (
-            in_chunks(beta.unsqueeze(-1)),
-            torch.eye(size, dtype=v.dtype, device=v.device),
-        )
-        overlap = (k @ k.mT).masked_fill(hidden, 0) * beta  # decay commutes with the inverse
-        solved = torch.linalg.solve_triangular(overlap, identity, upper=False, unitriangular=True)
-        solved = solved * beta.mT
-        v, erased = (solved * decay) @ v, ((solved * from_state) @ k).unbind()
-
-    states, written = [v.new_zeros(*v.shape[1:4], k.shape[-1], v.shape[-1])], []
-    for n, (values, keys, kept) in enumerate(
-        zip(v, to_state, from_state[..., -1:, :], strict=True)
-    ):
-        written.append(values - erased[n] @ states[n] if erased else values)
-        if n + 1 < len(v):
-            states.append(torch.addcmul(keys @ written[n], kept, states[n]))
-    out = ((q @ k.mT) * decay) @ torch.stack(written) + (q * from_state) @ torch.stack(states)
-    return out.permute(1, 0, 4, 2, 3, 5).flatten(1, 2)[:, :length].to(dtype)
+def _dot(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(-1, keepdim=True)

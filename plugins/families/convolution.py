@@ -1,0 +1,76 @@
+"""The short convolution before a hybrid's recurrence. It starts afresh at each document."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightron_core import Init, Places, declare
+
+
+def _on_device(array: np.ndarray, like: Tensor) -> Tensor:
+    return torch.from_numpy(array).to(like.device, non_blocking=True)
+
+
+class Taps(nn.Module):
+    """A depthwise convolution over one kind of channel, of which each group has `width`."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, groups: int, width: int, taps: int, init: Init, bias: bool = False) -> None:
+        super().__init__()
+        channels, self._width = ("groups", groups * width), width
+        declare(self, "weight", [channels, ("one", 1), ("taps", taps)], init)
+        if bias:
+            declare(self, "bias", [channels], Init())
+        else:
+            self.bias = None
+
+    def forward(self, x: Tensor, places: Places, groups: range) -> Tensor:
+        """`x` is [rows, length, groups, width]."""
+        weight = part_of(self.weight.squeeze(1), self._width, groups).to(x.dtype)
+        y = _Convolve.apply(x, weight.movedim(-1, 0).contiguous(), places)
+        return y if self.bias is None else y + part_of(self.bias, self._width, groups).to(x.dtype)
+
+
+def part_of(parameter: Tensor, width: int, groups: range) -> Tensor:
+    """[all groups * width, ...] as [some groups, width, ...]."""
+    return parameter.unflatten(0, (-1, width))[groups.start : groups.stop]
+
+
+def _too_early(places: Places, lag: int, like: Tensor) -> tuple[Tensor, ...]:
+    """The rows and columns at which a token `lag` places back exists, but is another document's."""
+
+    def find() -> tuple[Tensor, ...]:
+        crosses = (places.index - places.document < lag) & (places.index >= lag)
+        return tuple(_on_device(each, like) for each in crosses.nonzero())
+
+    return places.remember(("too early", lag), find)
+
+
+class _Convolve(torch.autograd.Function):
+    """Adds shifted copies, and keeps the few tokens at which a copy would cross a border."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, taps: Tensor, places: Places) -> Tensor:
+        y = x * taps[-1]
+        for lag in range(1, min(len(taps), x.shape[1])):
+            kept = y[borders := _too_early(places, lag, x)]
+            y[:, lag:].addcmul_(x[:, :-lag], taps[-1 - lag])
+            y[borders] = kept
+        ctx.save_for_backward(x, taps)
+        ctx.places = places
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, taps = ctx.saved_tensors
+        x_gradient, taps_gradient = gradient * taps[-1], torch.zeros_like(taps)
+        taps_gradient[-1], gradient = (gradient * x).sum((0, 1)), gradient.clone()
+        for lag in range(1, min(len(taps), x.shape[1])):
+            gradient[_too_early(ctx.places, lag, x)] = 0
+            x_gradient[:, :-lag].addcmul_(gradient[:, lag:], taps[-1 - lag])
+            taps_gradient[-1 - lag] = (gradient[:, lag:] * x[:, :-lag]).sum((0, 1))
+        return x_gradient, taps_gradient, None
