@@ -41,6 +41,7 @@ from lightron_core.model.attention.mask import (
 )
 from lightron_core.model.attention.module import Attend, Attention
 from lightron_core.model.base import Model
+from lightron_core.model.compiling import compile_layer, compiled
 from lightron_core.model.declarations import Recurrence, Region, TokenMixer
 from lightron_core.model.decoder import Decoder
 from lightron_core.model.experts import ExpertGroups, Experts, read_counts
@@ -132,6 +133,8 @@ __all__ = [
     "attend_forward",
     "blank_result",
     "broadcast_value",
+    "compile_layer",
+    "compiled",
     "copy_to",
     "declare",
     "evaluate",

@@ -16,7 +16,7 @@ from lightron_core.checkpoint.storage import Reader
 from lightron_core.loading.source import resolve_model
 from lightron_core.run import loop
 from lightron_core.run.preflight import dry_run
-from lightron_core.testing import run_ranks
+from lightron_core.testing import make_trainer, run_ranks
 
 ROOT = Path(__file__).parents[1]
 LIGHTRON = str(Path(sys.executable).with_name("lightron"))
@@ -152,3 +152,17 @@ def console_of(config, ranks=1):
     (console := config.output_dir.parent / "console").unlink(missing_ok=True)
     run_ranks(_train_and_listen, ranks, config)
     return console.read_text()
+
+
+def split_backward(world, config):
+    """The share of the layers' matrices that have a gradient after each part of backward."""
+    trainer = make_trainer(world, config)
+    row = {"input_ids": [1, 2, 3], "targets": [2, 3, 4], "positions": [0, 1, 2]}
+    step, [chunk] = trainer.start_step(1, [[row]], training=True), trainer.ctx.chunks
+    matrices = [e.tensor for e in trainer.ctx.ledger if "layers" in e.name and len(e.shape) > 1]
+    step.forward(chunk, 0)
+    counts = []
+    for part in ("inputs", "weights"):
+        step.backward(chunk, 0, part=part)
+        counts.append(sum(matrix.grad is not None for matrix in matrices) / len(matrices))
+    return counts

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightron_core.engine.group import Group
 from lightron_core.engine.layout import even_share
+from lightron_core.engine.opaque import opaque
 
 Move = Callable[[Tensor], Tensor]
 
@@ -56,19 +57,26 @@ def _all_to_all(tensor: Tensor, group: Group, send: Sequence[int], take: Sequenc
     return result
 
 
-def copy_to(tensor: Tensor, group: Group) -> Tensor:
-    """Hand a tensor that all ranks share to work that they split: its gradients are summed."""
+def _same(tensor: Tensor, *_: object) -> Tensor:
+    return tensor
+
+
+def _resized(tensor: Tensor, dim: int, size: int) -> Tensor:
+    return tensor.new_empty(*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
+
+
+@opaque(like=_same)
+def _copy_to(tensor: Tensor, group: Group) -> Tensor:
     return _apply(tensor, group, lambda x: x.view_as(x), lambda g: _sum(g, group))
 
 
-def all_reduce(tensor: Tensor, group: Group) -> Tensor:
-    """Sum the ranks' partial results, for work that they all repeat."""
+@opaque(like=_same)
+def _all_reduce(tensor: Tensor, group: Group) -> Tensor:
     return _apply(tensor, group, lambda x: _sum(x, group), lambda g: g)
 
 
-def all_gather(tensor: Tensor, group: Group, dim: int, *, repeated: bool = False) -> Tensor:
-    """Join equal parts along `dim` (from 0), for work that the ranks split or, else, all repeat."""
-
+@opaque(like=lambda tensor, group, dim, _: _resized(tensor, dim, tensor.shape[dim] * group.size))
+def _all_gather(tensor: Tensor, group: Group, dim: int, repeated: bool) -> Tensor:
     def back(gradient: Tensor) -> Tensor:
         if repeated:
             return gradient.chunk(group.size, dim)[group.index]
@@ -77,11 +85,31 @@ def all_gather(tensor: Tensor, group: Group, dim: int, *, repeated: bool = False
     return _apply(tensor, group, lambda x: _gather(x, group, dim), back)
 
 
-def reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
-    """Sum the ranks' partial results, and keep this rank's equal part along `dim` (from 0)."""
+@opaque(like=lambda tensor, group, dim: _resized(tensor, dim, tensor.shape[dim] // group.size))
+def _reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
     return _apply(
         tensor, group, lambda x: _scatter_sum(x, group, dim), lambda g: _gather(g, group, dim)
     )
+
+
+def copy_to(tensor: Tensor, group: Group) -> Tensor:
+    """Hand a tensor that all ranks share to work that they split: its gradients are summed."""
+    return _copy_to(tensor, group)
+
+
+def all_reduce(tensor: Tensor, group: Group) -> Tensor:
+    """Sum the ranks' partial results, for work that they all repeat."""
+    return _all_reduce(tensor, group)
+
+
+def all_gather(tensor: Tensor, group: Group, dim: int, *, repeated: bool = False) -> Tensor:
+    """Join equal parts along `dim` (from 0), for work that the ranks split or, else, all repeat."""
+    return _all_gather(tensor, group, dim, repeated)
+
+
+def reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
+    """Sum the ranks' partial results, and keep this rank's equal part along `dim` (from 0)."""
+    return _reduce_scatter(tensor, group, dim)
 
 
 def all_to_all(tensor: Tensor, group: Group, send: Sequence[int], take: Sequence[int]) -> Tensor:

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lightron_core.engine.opaque import give_carrier
+
 Operation = Literal[
     "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "exchange"
 ]
@@ -93,6 +95,9 @@ class Group:
     _communicate: Callable[[Request], Handle]
     tag: str = ""
     """What tells it from another group of the same ranks."""
+
+    def __post_init__(self) -> None:
+        give_carrier(self)
 
     @property
     def size(self) -> int:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-import torch
 from torch import Tensor, nn
 
 from lightron_core.batches import Batch, Places
 from lightron_core.engine.layout import Axis
+from lightron_core.engine.opaque import opaque
 
 End = Literal["first", "last"]
 Mix = Callable[[Tensor, Places, range], Tensor]
@@ -47,6 +47,9 @@ class Recurrence(Region, TokenMixer):
     Its forward pass calls `across_tokens`, which reaches `mix` through the seams.
     """
 
+    outputs: int | None = None
+    """The width of what `mix` gives for a group. Without it, a compiled layer has two graphs."""
+
     def __init__(self) -> None:
         super().__init__()
         self.kernel: Mix = self.mix
@@ -54,7 +57,9 @@ class Recurrence(Region, TokenMixer):
         self.exchange: Mix = lambda x, places, groups: self.kernel(x, places, groups)
         """The outer seam, which any number may wrap."""
 
-    @torch.compiler.disable  # the documents differ in every batch
+    @opaque(
+        like=lambda self, x, _: x.new_empty(*x.shape[:3], self.outputs) if self.outputs else None
+    )
     def across_tokens(self, x: Tensor, batch: Batch) -> Tensor:
         """`mix` for this rank's [rows, length, groups, inputs]."""
         return self.exchange(x, batch.places, range(x.shape[2]))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightron_core.engine.gradients import gradient_dtype
+from lightron_core.engine.opaque import opaque
 from lightron_core.engine.protocols import Backlog
 from lightron_core.model import gpu
 from lightron_core.parameters import Init, declare
@@ -74,8 +75,16 @@ class Linear(nn.Module):
         self.backlog = Backlog()
 
     def forward(self, x: Tensor) -> Tensor:
-        if bypasses_autograd(self.weight):
-            y = _Linear.apply(x, self.weight, self.backlog)
-        else:
+        # A compiled graph differentiates an opaque call only if an input needs it.
+        is_opaque = hasattr(self, "_carrier") and x.requires_grad
+        if torch.compiler.is_compiling() and not is_opaque:
             y = F.linear(x, self.weight.to(x.dtype))
+        else:
+            y = self._multiply(x)
         return y + self.bias.to(y.dtype) if self.bias is not None and self.adds_bias else y
+
+    @opaque(like=lambda self, x: x.new_empty(*x.shape[:-1], self.weight.shape[0]))
+    def _multiply(self, x: Tensor) -> Tensor:
+        if bypasses_autograd(self.weight):
+            return _Linear.apply(x, self.weight, self.backlog)
+        return F.linear(x, self.weight.to(x.dtype))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightron_core.batches import PADDING, Batch
+from lightron_core.engine.opaque import opaque
 from lightron_core.model.experts import Experts
 from lightron_core.model.linear import Linear
 from lightron_core.model.precision import at_least_fp32
@@ -41,7 +42,6 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Load]:
         return self.route(x, x, batch)
 
-    @torch.compiler.disable  # the counts differ in every batch
     def route(self, judged: Tensor, x: Tensor, batch: Batch) -> tuple[Tensor, Load]:
         """Choose experts for `judged`, and mix what they make of `x`."""
         spec, exact = self.spec, at_least_fp32(judged.dtype)
@@ -63,10 +63,20 @@ class MixtureOfExperts(nn.Module):
         row_counts = chosen.new_zeros(len(chosen), spec.experts + 1)
         row_counts.scatter_add_(1, chosen, torch.ones_like(chosen))
         row_counts = row_counts[:, :-1].contiguous()
-        routed = int((batch.places.document != PADDING).sum()) * spec.top_k
-        order, counts = chosen.flatten().argsort(stable=True)[:routed], row_counts.sum(0)
-        loss = self._balance_loss(shares * real, row_counts)
-        return self.experts(x, weights, order, counts), Load(loss, counts)
+        counts, loss = row_counts.sum(0), self._balance_loss(shares * real, row_counts)
+        return self._mix(x, weights, chosen, counts, batch), Load(loss, counts)
+
+    @opaque(like=lambda self, x, *_: x)
+    def _mix(
+        self, x: Tensor, weights: Tensor, chosen: Tensor, counts: Tensor, batch: Batch
+    ) -> Tensor:
+        routed = int((batch.places.document != PADDING).sum()) * self.spec.top_k
+        return self.experts(x, weights, chosen.flatten().argsort(stable=True)[:routed], counts)
+
+    @opaque(like=lambda self, row_counts: row_counts)
+    def _of_whole_rows(self, row_counts: Tensor) -> Tensor:
+        self.row_sum(whole := row_counts.clone())
+        return whole
 
     def _choose(self, scores: Tensor) -> Tensor:
         spec = self.spec
@@ -87,8 +97,7 @@ class MixtureOfExperts(nn.Module):
         spec = self.spec
         if not spec.balance_weight:
             return probabilities.new_zeros(())
-        self.row_sum(row_counts)
-        counts = row_counts.to(probabilities.dtype)
+        counts = self._of_whole_rows(row_counts).to(probabilities.dtype)
         lengths = (counts.sum(1, keepdim=True) / spec.top_k).clamp(min=1)
         loss = (counts * probabilities.sum(1) / lengths.square()).sum()
         return loss * (spec.experts * spec.balance_weight / len(spec.sparse_layers))

@@ -1,15 +1,14 @@
-"""torch.compile, one layer at a time, and the loss's passes over the logits.
+"""torch.compile: one graph for each kind of layer, and one for the loss's passes over the logits.
 
-All layers share one compiled function. Attention, routing and communication stay outside its
-graphs, and sizes are symbolic, so a batch with other documents or another length reuses them.
+The graph has the norms, RoPE, activations and routers, which the compiler fuses. Projections,
+attention, experts and communication stand in it as operators that run as they do without it. So
+weight gradients are still added in place or postponed, and other documents need no new graph.
 """
 
 from types import MappingProxyType
 from typing import Literal
 
-import torch
-
-from lightron_core import Decoder, Head, Layer, Options, Plugin, hookimpl
+from lightron_core import Decoder, Head, Layer, Options, Plugin, compile_layer, compiled, hookimpl
 
 
 class CompileOptions(Options):
@@ -27,8 +26,7 @@ class Compile(Plugin):
 
     @hookimpl
     def wrap_model(self, model: Decoder) -> None:
-        compiled = torch.compile(backend=self.options.backend, dynamic=True)
         for layer in model.modules_of(Layer):
-            layer.compute = compiled(layer.compute)
+            compile_layer(layer, self.options.backend)
         for head in model.modules_of(Head):
-            head.score = compiled(head.score)
+            head.score = compiled(head.score, self.options.backend, dynamic=True)

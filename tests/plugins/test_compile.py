@@ -1,48 +1,112 @@
 import pytest
 import torch
 import torch._inductor.metrics
-from helpers import metrics, stack
+from helpers import metrics, split_backward, stack
 
 from lightron_core import Plugin, hookimpl
-from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
+from lightron_core.model.family import FAMILIES
+from lightron_core.run.launch import RankFailure
+from lightron_core.testing import assert_equal_to_one_process, run_ranks, tiny_config, train
 
 TRACED = "compile: {backend: aot_eager}"
+SEQUENCE_PARALLEL = "tp: {size: 2, sequence_parallel: true}"
+COUNTER = f"{__file__}:CountsGraphs"
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+class CountsGraphs(Plugin):
+    """The loss is left uncompiled, so that only the layers' graphs are counted."""
+
+    @hookimpl
+    def wrap_model(self, model):
+        vars(model.lm_head).pop("score", None)
+
+    @hookimpl(wrapper=True)
+    def schedule_step(self, step):
+        done = yield
+        counters = torch._dynamo.utils.counters
+        step.metrics["graphs"] = counters["stats"]["unique_graphs"]
+        step.metrics["breaks"] = list(counters["graph_break"])
+        step.metrics["kernels"] = torch._inductor.metrics.generated_kernel_count
+        return done
 
 
 @pytest.mark.parametrize(
     ("text", "family"),
     [
         (f"recompute, {TRACED}, fsdp2 2", "llama"),
-        pytest.param(f"{TRACED}, cp-ulysses 2, pp 2", "llama", marks=pytest.mark.slow),
-        pytest.param(
-            f"tp: {{size: 2, sequence_parallel: true}}, ep 2, fsdp2 2, {TRACED}",
-            "qwen3_moe",
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(f"lora, {TRACED}, tp 2, cp-ring 2, ddp 2", "qwen2", marks=pytest.mark.slow),
-        pytest.param("compile, tp 2", "llama", marks=pytest.mark.slow),
+        slow(f"{TRACED}, cp-ulysses 2, pp: {{size: 2, schedule: zero-bubble}}", "llama"),
+        slow(f"{SEQUENCE_PARALLEL}, ep 2, fsdp2 2, {TRACED}", "qwen3_moe"),
+        slow(f"lora, {TRACED}, tp 2, cp-ring 2, ddp 2", "qwen2"),
+        slow(f"recompute: {{mode: selective}}, {TRACED}, ddp 2", "mixtral"),
+        slow("compile, tp 2", "olmo2"),
+        slow("compile, pp: {size: 2, schedule: zero-bubble}", "gpt_oss"),
     ],
 )
 def test_it_composes(tmp_path, text, family):
     assert_equal_to_one_process(tiny_config(tmp_path, stack(text), family))
 
 
-class CountsGraphs(Plugin):
+@pytest.mark.parametrize(
+    ("text", "family"),
+    [
+        (f"{SEQUENCE_PARALLEL}, ep 1, {TRACED}", "mixtral"),
+        slow(f"lora, recompute, {TRACED}, cp-ring 2, ep 2, fsdp2 1", "mixtral"),
+        slow(f"{TRACED}, cp-ulysses 2, ddp 1", "llama"),
+    ],
+)
+def test_all_layers_share_one_graph_whatever_the_lengths_and_documents(tmp_path, text, family):
+    training = {"global_batch_size": 4, "total_steps": 8, "seq_length": 30}
+    plugins = [*stack(text), COUNTER]
+    config = tiny_config(tmp_path, plugins, family, dataset={"packing": "none"}, training=training)
+    train(config)
+    last = metrics(config)[-1]
+    assert (last["graphs"], last["breaks"], last["kernels"]) == (1, [], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES.bundled())
+def test_no_family_breaks_the_graph_or_changes_its_gradients(tmp_path, family):
+    training = {"total_steps": 2, "global_batch_size": 2}
+    plain, compiled = (
+        tiny_config(tmp_path / name, plugins, family, training=training)
+        for name, plugins in (("plain", []), ("compiled", [*stack(TRACED), COUNTER]))
+    )
+    train(plain), train(compiled)
+    assert metrics(compiled)[-1]["breaks"] == []
+    for key in ("loss", "grad_norm"):
+        assert metrics(compiled)[-1][key] == pytest.approx(metrics(plain)[-1][key], rel=1e-9)
+
+
+def test_inductors_one_graph_still_postpones_weight_gradients(tmp_path):
+    config = tiny_config(tmp_path, ["compile", COUNTER], "llama")
+    assert run_ranks(split_and_count, 1, config) == [([0, 1], 1)]
+
+
+def split_and_count(world, config):
+    shares = split_backward(world, config)
+    return shares, torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+class LossFromWithinExperts(Plugin):
+    @hookimpl
+    def wrap_model(self, model):
+        def add_loss(module, inputs, output):
+            self.step.add_loss(output.sum())
+
+        model.blocks()[0].mlp.experts.register_forward_hook(add_loss)
+
     @hookimpl(wrapper=True)
     def schedule_step(self, step):
-        done = yield
-        step.metrics["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-        step.metrics["kernels"] = torch._inductor.metrics.generated_kernel_count
-        return done
+        self.step = step
+        return (yield)
 
 
-def test_new_lengths_and_documents_compile_nothing_new(tmp_path):
-    plugins = [*stack(TRACED), f"{__file__}:CountsGraphs"]
-    changes = {
-        "dataset": {"packing": "none"},
-        "training": {"global_batch_size": 4, "total_steps": 8, "seq_length": 30},
-    }
-    train(config := tiny_config(tmp_path, plugins, "llama", **changes))
-    graphs = [line["graphs"] for line in metrics(config)]
-    assert graphs[0] > 0 and set(graphs) == {graphs[0]}
-    assert metrics(config)[-1]["kernels"] == 0  # as the backend says
+@pytest.mark.slow
+def test_a_gradient_that_would_be_lost_is_an_error(tmp_path):
+    plugins = [*stack(TRACED), f"{__file__}:LossFromWithinExperts"]
+    with pytest.raises(RankFailure, match="a compiled layer cannot differentiate"):
+        train(tiny_config(tmp_path, plugins, "mixtral"))

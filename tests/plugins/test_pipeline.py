@@ -1,7 +1,7 @@
 from itertools import accumulate, product
 
 import pytest
-from helpers import stack
+from helpers import split_backward, stack
 
 from lightron_core.testing import assert_equal_to_one_process, make_trainer, run_ranks, tiny_config
 from lightron_plugins.pp import balanced_split
@@ -37,19 +37,6 @@ def test_the_split_weighs_the_head():
     assert balanced_split([1.0] * 8, 0.01, 2) == [4, 4]
     assert balanced_split([1.0] * 8, 4.0, 2) == [6, 2]
     assert balanced_split([1.0] * 8, 9.0, 3) == [4, 4, 0]
-
-
-def split_backward(world, config):
-    trainer = make_trainer(world, config)
-    row = {"input_ids": [1, 2, 3], "targets": [2, 3, 4], "positions": [0, 1, 2]}
-    step, [chunk] = trainer.start_step(1, [[row]], training=True), trainer.ctx.chunks
-    matrices = [e.tensor for e in trainer.ctx.ledger if "layers" in e.name and len(e.shape) > 1]
-    step.forward(chunk, 0)
-    counts = []
-    for part in ("inputs", "weights"):
-        step.backward(chunk, 0, part=part)
-        counts.append(sum(matrix.grad is not None for matrix in matrices) / len(matrices))
-    return counts
 
 
 def test_backward_is_truly_split(tmp_path):

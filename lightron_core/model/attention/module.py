@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from lightron_core.batches import Batch
+from lightron_core.engine.opaque import opaque
 from lightron_core.model.attention import attend
 from lightron_core.model.attention.mask import Mask
 from lightron_core.model.declarations import Region, TokenMixer
@@ -72,7 +73,7 @@ class Attention(Region, TokenMixer):
             q = q * (self._scale * q.shape[-1] ** 0.5)
         return self._through_seams(q, k, v, batch)
 
-    @torch.compiler.disable  # the documents differ in every batch
+    @opaque(like=lambda self, q, k, v, batch: q)
     def _through_seams(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         seed = _draw_seed(self.first_head) if dropout else 0
