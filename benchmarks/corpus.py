@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lightron_core import Objective
 from lightron_core.config import Config, parse_config
-from lightron_core.config.schema import SourceOptions
+from lightron_core.config.data import SourceOptions
 from lightron_core.data.corpus import Corpus
 from lightron_core.data.records import Columns
 from lightron_core.data.sources import open_source

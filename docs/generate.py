@@ -7,7 +7,7 @@ from typing import Any
 
 from lightron_core import LightronError
 from lightron_core.cli.listing import REGISTRIES
-from lightron_core.config import schema
+from lightron_core.config import data, schema, training
 from lightron_core.config.options import Options
 from lightron_core.config.yaml_reader import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
 from lightron_core.loading.source import resolve_model
@@ -58,9 +58,11 @@ A file with a `distributed` section is translated, and the run prints the YAML t
 SECTIONS = {
     "Top level": schema.Config,
     "`model`": schema.ModelOptions,
-    "`dataset`": schema.DatasetOptions,
-    "`eval`": schema.EvalOptions,
-    "`training`": schema.TrainingOptions,
+    "`dataset`": data.DatasetOptions,
+    "`eval`": data.EvalOptions,
+    "`training`": training.TrainingOptions,
+    "`training.parameter_groups`": training.ParameterGroup,
+    "`phases`": training.Phase,
     "`checkpoint`": schema.CheckpointOptions,
     "`logging`": schema.LoggingOptions,
     "`logging.wandb`": schema.WandbOptions,

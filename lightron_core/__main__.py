@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from lightron_core.config import Config
-from lightron_core.config.schema import TrainingOptions
+from lightron_core.config.training import TrainingOptions
 from lightron_core.errors import LightronError, printable
 from lightron_core.loading.configs import load_config
 from lightron_core.report.streams import protect_streams

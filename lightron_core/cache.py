@@ -12,13 +12,15 @@ import shutil
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from filelock import FileLock
 
 from lightron_core.errors import LightronError
+from lightron_core.remote import Stat, is_url
 
 _FORMAT = 3
 _BLOCK = 16 << 10
@@ -136,11 +138,39 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Any:
 
 def file_stamps(files: list[Path]) -> list[Any]:
     """What changes when any of `files` is written to or replaced."""
+
+    def stamp(file: Path) -> Any:
+        stat = file.stat()
+        if is_url(file):
+            return str(file), *cast(Stat, stat)
+        return str(file.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
     try:
-        stats = [(str(file.resolve()), file.stat()) for file in files]
+        return list(map(stamp, files))
     except OSError as error:
         raise LightronError(f"{error.filename}: cannot be read: {error.strerror}.") from None
-    return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+
+
+def local_copy(folder: Path, patterns: list[str]) -> Path:
+    """`folder` itself or, for one at a URL, a download of its files that match."""
+    if not is_url(folder):
+        return folder
+    try:
+        listed = list(folder.glob("*"))
+    except OSError as error:
+        raise LightronError(f"{folder}: cannot be read: {error.strerror}.") from None
+    files: list[Any] = [f for f in listed if any(fnmatch(f.name, each) for each in patterns)]
+
+    def download(target: Path) -> dict[str, Any]:
+        (target / "files").mkdir()
+        for file in files:
+            try:
+                file.download(target / "files" / file.name)
+            except OSError as error:
+                raise LightronError(f"{file}: cannot be fetched: {error.strerror}.") from None
+        return {"files": len(files)}
+
+    return cached("downloads", [str(folder), file_stamps(files)], download)[0] / "files"
 
 
 def content_digest(files: list[Path]) -> str:

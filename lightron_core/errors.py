@@ -11,10 +11,16 @@ class LightronError(Exception):
     """A mistake in a config, data or command. It is shown as one message, without a traceback."""
 
 
+class ReadError(LightronError):
+    """Data could not be read, which may be the network's fault and pass."""
+
+
 # What other trainers call things, where spelling alone would point the wrong way.
 _SYNONYMS = {
     "learning_rate": ("lr",),
-    "total_steps": ("epochs", "num_epochs", "num_train_epochs", "max_steps", "steps"),
+    "total_steps": ("max_steps", "steps"),
+    "epochs": ("num_epochs", "num_train_epochs"),
+    "warmup_fraction": ("warmup_ratio",),
     "global_batch_size": ("batch_size", "gradient_accumulation_steps"),
     "seq_length": ("max_length", "block_size", "context_length"),
     "bf16": ("fp16", "float16", "bfloat16", "half"),
@@ -37,7 +43,7 @@ def suggest(word: object, choices: Iterable[object]) -> str:
 
 def nearest_path(path: Path) -> str:
     """A sentence that helps with a path which does not exist."""
-    if path.parent.is_dir():
+    if isinstance(path, Path) and path.parent.is_dir():
         hint = suggest(path.name, [each.name for each in path.parent.iterdir()])
         if hint.endswith("?"):
             return hint

@@ -13,27 +13,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from lightron_core.errors import LightronError, first_line
+from lightron_core.errors import LightronError, ReadError, first_line
+from lightron_core.remote import is_url
 
 MAX_NESTING = 64
 _MAX_JSON = 64 << 20
 
 
-def _open_zstandard(path: Path) -> Any:
+def _open_zstandard(source: Any) -> Any:
     import pyarrow
 
-    return pyarrow.input_stream(str(path), compression="zstd")
+    return pyarrow.input_stream(source, compression="zstd")
 
 
-def _open_zip(path: Path) -> Any:
-    archive = zipfile.ZipFile(path)
+def _open_zip(source: Any) -> Any:
+    archive = zipfile.ZipFile(source)
     names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX" not in n]
     if len(names) != 1:
-        raise LightronError(f"{path}: holds {len(names)} files. Unpack it and name the folder.")
+        raise zipfile.BadZipFile(f"it holds {len(names)} files. Unpack it and name the folder")
     return archive.open(names[0])
 
 
-DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
@@ -51,7 +52,9 @@ _MARKS = {
 
 def open_binary(path: Path) -> Any:
     decompress = DECOMPRESSORS.get(path.suffix.lower())
-    return decompress(path) if decompress else path.open("rb")
+    if not decompress:
+        return path.open("rb")
+    return decompress(path.open("rb") if is_url(path) else str(path))
 
 
 @contextmanager
@@ -68,7 +71,8 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         ) from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
         cause = getattr(error, "strerror", None) or error
-        raise LightronError(f"{path}: cannot be read: {cause}.") from None
+        kind = ReadError if getattr(error, "errno", None) else LightronError
+        raise kind(f"{path}: cannot be read: {cause}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

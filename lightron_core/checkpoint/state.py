@@ -104,6 +104,7 @@ def restore(trainer: Trainer[Model], reader: Reader) -> list[str]:
     if ctx.is_second_model:
         return []
     trainer.optimizer.updates = manifest["updates"]
+    trainer.optimizer.recent_norms.norms.extend(manifest.get("recent_norms", []))
     prefix = f"ranks/{ctx.mesh.rank}/"
     for key in reader.shapes if is_same_layout else ():
         if key.startswith(prefix):

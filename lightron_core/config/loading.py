@@ -7,13 +7,15 @@ from typing import Any
 
 from lightron_core.config.options import KeyPath, dotted, validate
 from lightron_core.config.schema import Config
+from lightron_core.config.training import drop_other_forms
 from lightron_core.config.yaml_reader import MAX_CHARACTERS, Document, read_yaml
 from lightron_core.errors import LightronError, nearest_path, suggest
+from lightron_core.remote import as_path
 from lightron_core.textfile import open_text
 
 
 def read_config_file(path: str | Path) -> Document:
-    file = Path(path).expanduser()
+    file = as_path(path)
     if (file / "resolved.yaml").exists():
         raise LightronError(f"{path} is a run's folder. Its config is {path}/resolved.yaml.")
     if not file.exists():
@@ -70,6 +72,8 @@ def _apply(values: dict[str, Any], override: str) -> KeyPath:
             raise LightronError(f"command line: {dotted_key}: {dotted(path)} has no keys in it.")
         path.append(key)
         if depth == len(keys):
+            if keys[:-1] == ["training"] and isinstance(node, dict):
+                drop_other_forms(node, {word: value})
             node[key] = value
         elif isinstance(node, dict) and node.get(key) in (None, True):
             node[key] = {}

@@ -1,27 +1,21 @@
-"""Every key of a config. docs/configuration.md is generated from these classes."""
+"""A whole config. docs/configuration.md is generated from these classes and their sections."""
 
-import codecs
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
-    Field,
     NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
-    field_validator,
+    WrapSerializer,
+    WrapValidator,
     model_serializer,
     model_validator,
 )
 
+from lightron_core.config.data import DatasetOptions, EvalOptions, changed_data
 from lightron_core.config.options import Options
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Column = Literal[
-    "text", "messages", "prompt", "completion", "input_ids", "labels", "chosen", "rejected"
-]
+from lightron_core.config.training import Phase, TrainingOptions, drop_other_forms
+from lightron_core.remote import as_path, is_url
 
 
 class PluginChoice(Options):
@@ -85,162 +79,6 @@ class ModelOptions(Options):
         return self.name is not None and self.weights != "random"
 
 
-class SourceOptions(Options):
-    """Where examples come from."""
-
-    name: str | list[str] | None = None
-    """A file, glob or folder, a list of them, a hub data set, or `builtin:python`."""
-    subset: str | None = None
-    """The configuration of a hub data set."""
-    split: str | None = None
-    """The split of a hub data set or a folder; `train` by default."""
-    revision: str | None = None
-    """The branch, tag or commit of a hub data set."""
-    max_samples: PositiveInt | None = None
-    """Use only this many examples from the start."""
-    columns: dict[Column, str] = {}
-    """The data's own names for columns, as in `{prompt: question, completion: answer}`."""
-    text_unit: Literal["auto", "file", "paragraph", "line"] = "auto"
-    """One example of a .txt file. `auto` is `file` under `concat` packing, else `line`."""
-    encoding: str | None = None
-    """The encoding of text files, such as `cp1252`. UTF-8, -16 and -32 are detected."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            name = encoding and codecs.lookup(encoding).name
-        except LookupError:
-            raise ValueError(f"{encoding!r} is no encoding that Python knows") from None
-        return "utf-8-sig" if name == "utf-8" else name
-
-
-class MixtureSource(SourceOptions):
-    """One source of a mixture."""
-
-    weight: PositiveFloat = 1.0
-    """This source's share of the rows, relative to the others' weights."""
-
-
-class DatasetOptions(SourceOptions):
-    """The training data, and how it becomes rows."""
-
-    mixture: list[MixtureSource] = []
-    """Several sources instead of `name`, each with the keys above and a `weight`."""
-    packing: Literal["concat", "whole", "none"] = "concat"
-    """`concat`: end to end, cut into rows. `whole`: whole examples fitted in. `none`: one a row."""
-    shuffle: bool = True
-    """Order the rows anew each epoch. With `false` they come in file order."""
-    overlong: Literal["truncate", "split", "drop", "error"] = "truncate"
-    """What `whole` and `none` do with an example that is longer than a row."""
-    cross_document: bool = False
-    """Let packed examples attend to and predict each other."""
-    chat_template: bool | str = True
-    """`true`: the tokenizer's, if it has one. `false`: none. Or the path of a Jinja file."""
-    chat_template_kwargs: dict[str, Any] = {}
-    """Arguments for the template, such as `enable_thinking`. A record's own column overrides."""
-    num_workers: NonNegativeInt = 1
-    """Threads that read the rows of later steps ahead of time."""
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        fields = SourceOptions.model_fields
-        given = [key for key, field in fields.items() if getattr(self, key) != field.default]
-        if self.mixture and given:
-            raise ValueError(f"with `mixture`, `{given[0]}` belongs in each of its items")
-        if (given or self.mixture) and not all(source.name for source in self.sources):
-            raise ValueError("`name` is required: a file, a hub data set or builtin:python")
-        if self.packing == "concat" and self.overlong != "truncate":
-            raise ValueError("`overlong` needs `packing: whole` or `none`; `concat` keeps it all")
-        if self.packing == "none" and self.cross_document:
-            raise ValueError("`cross_document` needs `packing: concat` or `whole`")
-        if self.chat_template_kwargs and not self.chat_template:
-            raise ValueError("`chat_template_kwargs` needs a `chat_template`")
-        return self
-
-    @property
-    def is_given(self) -> bool:
-        return bool(self.name or self.mixture)
-
-    @property
-    def sources(self) -> list[MixtureSource]:
-        own = self.model_dump(include=set(SourceOptions.model_fields))
-        return self.mixture or [MixtureSource(**own)]
-
-
-class EvalOptions(Options):
-    """Validation data: a held-out share, or another split or source."""
-
-    holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Keep this share of the training examples, evenly spaced, for evaluation alone."""
-    split: str | None = None
-    """Evaluate on this split."""
-    name: str | list[str] | None = None
-    """Evaluate on this source, read with the training data's `columns`."""
-    max_samples: PositiveInt | None = None
-    """Evaluate on at most this many examples of each source."""
-    interval: PositiveInt = 100
-    """Steps between evaluations. There is one before the first step and one after the last."""
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if bool(self.holdout) == bool(self.split or self.name):
-            raise ValueError("give either `holdout`, or `split` and/or `name`")
-        return self
-
-
-class TrainingOptions(Options):
-    """The step, and what all optimizers share."""
-
-    seq_length: PositiveInt = 2048
-    """Inputs in a row."""
-    global_batch_size: PositiveInt = 64
-    """Rows in a step. It need not divide evenly among ranks or micro-batches."""
-    micro_batch_size: PositiveInt = 2
-    """At most this many rows in one forward pass."""
-    total_steps: PositiveInt = 1000
-    """The last step. Raise it to train on."""
-    learning_rate: NonNegativeFloat = 3e-4
-    """The peak learning rate."""
-    lr_schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    """How the rate falls after the warm-up. `wsd` holds it, then falls linearly."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises linearly to its peak."""
-    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The share of the peak that the rate falls towards."""
-    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.2
-    """The share of the steps in which `wsd` falls."""
-    betas: tuple[Beta, Beta] = (0.9, 0.95)
-    """AdamW's betas."""
-    eps: PositiveFloat = 1e-8
-    """AdamW's epsilon."""
-    weight_decay: NonNegativeFloat = 0.1
-    """Applied to parameters of two or more dimensions."""
-    max_grad_norm: PositiveFloat | None = 1.0
-    """Clip the global gradient norm to this; `null` does not clip."""
-    precision: Literal["auto", "bf16", "fp32", "fp64"] = "auto"
-    """`auto` is bf16 on a GPU that has it, else fp32. Under bf16, weights and sums stay in fp32."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes a GPU if there is one."""
-    seed: int = 42
-    """Decides random weights, the order of rows and dropout."""
-    log_interval: PositiveInt = 10
-    """Steps between lines on the console. metrics.jsonl has every step."""
-    hang_timeout: PositiveFloat = 600
-    """Seconds that a rank may wait in vain, in set-up, a step or a save, before the run ends."""
-    max_skipped_steps: PositiveInt = 3
-    """Stop after this many steps in a row whose loss or gradient is not finite."""
-
-    @model_validator(mode="after")
-    def _schedule_uses_its_options(self) -> Self:
-        if self.lr_schedule == "constant" and self.final_lr_ratio:
-            raise ValueError("`final_lr_ratio` needs an `lr_schedule` that falls")
-        default = type(self).model_fields["decay_fraction"].default
-        if self.lr_schedule != "wsd" and self.decay_fraction != default:
-            raise ValueError("`decay_fraction` needs `lr_schedule: wsd`")
-        return self
-
-
 class CheckpointOptions(Options):
     """When and how checkpoints are written."""
 
@@ -250,6 +88,10 @@ class CheckpointOptions(Options):
     """Steps between checkpoints. There is always one at the last step."""
     keep: PositiveInt = 3
     """How many of the newest to keep."""
+    keep_every: PositiveInt | None = None
+    """Keep every n-th for good: those of the steps that n times `interval` divides."""
+    keep_best: bool = False
+    """Also save and keep the step with the lowest validation loss so far."""
     background: bool = True
     """Write while training goes on, from a copy in host memory."""
     writers: PositiveInt | None = None
@@ -287,11 +129,21 @@ class LoggingOptions(Options):
         return values
 
 
+def _folder(value: Any, validate: Any) -> Path:
+    return as_path(value) if is_url(value) else validate(value).expanduser()
+
+
+def _folder_name(value: Path, dump: Any) -> Any:
+    return str(value) if is_url(value) else dump(value)
+
+
 class Config(Options):
     """A run."""
 
-    output_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("runs/default")
-    """The run's folder. Running a config again resumes from the newest checkpoint in it."""
+    output_dir: Annotated[Path, WrapValidator(_folder), WrapSerializer(_folder_name)] = Path(
+        "runs/default"
+    )
+    """The run's folder or URL. Running a config again resumes from the newest checkpoint in it."""
     plugins: list[PluginChoice] = []
     """The stack, in order of application. `[]` is one process."""
     mesh_order: list[str] | None = None
@@ -304,6 +156,8 @@ class Config(Options):
     """How the weights are updated: a name, or one name with its options."""
     eval: EvalOptions | None = None
     training: TrainingOptions = TrainingOptions()
+    phases: list[Phase] = []
+    """Changes of the data, the batch size or the sequence length at given steps."""
     checkpoint: CheckpointOptions = CheckpointOptions()
     logging: LoggingOptions = LoggingOptions()
 
@@ -313,10 +167,43 @@ class Config(Options):
             raise ValueError("`logging.sample` reads the last checkpoint, so leave them enabled")
         return self
 
+    @model_validator(mode="after")
+    def _sections_fit(self) -> Self:
+        if self.checkpoint.keep_best and not (self.eval and self.checkpoint.enabled):
+            raise ValueError("`checkpoint.keep_best` needs an `eval` section, and checkpoints")
+        if self.dataset.streaming and self.eval and self.eval.holdout:
+            raise ValueError("a stream has no `eval.holdout`. Give `eval.name` or `eval.split`")
+        starts = [phase.start for phase in self.phases]
+        if starts != sorted(set(starts)):
+            raise ValueError(f"`phases` must start at rising steps, found {starts}")
+        if self.phases:
+            self.by_phase()
+        changes_rows = any(phase.dataset or phase.training.seq_length for phase in self.phases)
+        if self.training.epochs and (self.dataset.streaming or changes_rows):
+            raise ValueError(
+                "`training.epochs` needs one known count of rows, so no stream, and no phase with "
+                "other data or another length. Give `total_steps` or `total_tokens`"
+            )
+        return self
+
+    def by_phase(self) -> dict[int, "Config"]:
+        """By each phase's first step, from 1: this config with that phase's values, and no phases."""
+        configs = {1: (current := self.model_copy(update={"phases": []}))}
+        for number, phase in enumerate(self.phases):
+            training = current.training.model_copy(
+                update=phase.training.model_dump(exclude_none=True)
+            )
+            dataset = changed_data(current.dataset, phase.dataset, f"phases[{number}].dataset")
+            current = current.model_copy(update={"training": training, "dataset": dataset})
+            configs[phase.start] = current
+        return configs
+
     def changed(self, **changes: Any) -> "Config":
         """A copy. A dict updates the keys of a section; anything else replaces the value."""
         values = self.model_dump()
         for key, change in changes.items():
             is_section = isinstance(change, dict) and key not in ("objective", "optimizer")
+            if key == "training" and is_section:
+                drop_other_forms(values[key], change)
             values[key] = {**(values[key] or {}), **change} if is_section else change
         return Config.model_validate(values)

@@ -4,10 +4,11 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 from lightron_core.data.records import MAX_RECORD, TOO_LONG, Columns, Record
 from lightron_core.data.values import TOO_DEEP, error_at
-from lightron_core.errors import first_line
+from lightron_core.errors import ReadError, first_line
 from lightron_core.textfile import open_binary
 
 _ROWS = 1024
@@ -26,7 +27,9 @@ def read_columnar(path: Path, suffix: str, columns: Columns) -> Iterator[Record]
             else:
                 batches = pyarrow.ipc.open_stream(stream)
             yield from read_batches(str(path), batches, columns)
-    except (pyarrow.ArrowException, OSError, MemoryError) as error:
+    except (pyarrow.ArrowException, OSError, MemoryError, BadZipFile) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise ReadError(f"{path}: cannot be read: {error.strerror}.") from None
         raise error_at(str(path), f"cannot be read as {suffix[1:]}: {first_line(error)}") from None
 
 

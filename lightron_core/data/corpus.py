@@ -9,7 +9,7 @@ from typing import Any
 from lightron_core.batches import Row
 from lightron_core.cache import DamagedCache
 from lightron_core.config import Config
-from lightron_core.config.schema import SourceOptions
+from lightron_core.config.data import SourceOptions
 from lightron_core.data.order import Mixture, shuffled
 from lightron_core.data.packing import PackedRows, Packing
 from lightron_core.data.readers import FORMATS, PLAIN_TEXT, format_of

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lightron_core.batches import NO_TARGET, SIDE
-from lightron_core.config.schema import DatasetOptions
+from lightron_core.config.data import DatasetOptions
 from lightron_core.data.chat.renderer import ChatRenderer
 from lightron_core.data.chat.template import Span
 from lightron_core.data.chat.turns import Rendered

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightron_core.cache import content_digest, file_stamps
-from lightron_core.config.schema import SourceOptions
+from lightron_core.config.data import SourceOptions
 from lightron_core.data.columnar import read_batches
 from lightron_core.data.folders import by_split, data_files
 from lightron_core.data.readers import (

@@ -19,7 +19,7 @@ import numpy as np
 from lightron_core.batches import NO_TARGET
 from lightron_core.cache import CachedArray, cached
 from lightron_core.config import Config
-from lightron_core.config.schema import SourceOptions
+from lightron_core.config.data import SourceOptions
 from lightron_core.data.encoding import ChatSettings, Encoder
 from lightron_core.data.examples import Example, Numbers, Tokens
 from lightron_core.data.records import Columns, Record

@@ -70,10 +70,12 @@ class Context:
         self.last_started = ""
         self.progress = 0
 
-    def count_micro_batches(self, rows: int) -> int:
+    def count_micro_batches(self, rows: int, micro_batch_size: int | None = None) -> int:
         """How many micro-batches every rank runs in a step of `rows` rows."""
         sharers = math.prod(axis.size for axis in self.mesh.splitting("rows"))
-        return math.ceil(rows / (sharers * self.config.training.micro_batch_size))
+        return math.ceil(
+            rows / (sharers * (micro_batch_size or self.config.training.micro_batch_size))
+        )
 
     def request_stop(self, reason: str) -> None:
         """Have the run save and end, as soon as the ranks next compare their figures.

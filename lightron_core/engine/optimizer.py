@@ -9,10 +9,14 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
+from lightron_core.config.training import ParameterGroup
 from lightron_core.engine.component import Component
 from lightron_core.engine.discovery import Registry
 from lightron_core.engine.gradients import gradient_of
 from lightron_core.engine.ledger import Entry
+from lightron_core.engine.spikes import RecentNorms
+from lightron_core.errors import LightronError, suggest
+from lightron_core.parameters import name_matches
 
 if TYPE_CHECKING:
     from lightron_core.engine.context import Context
@@ -58,7 +62,9 @@ class OptimizerState:
     def __init__(self, ctx: Context, optimizer: Optimizer) -> None:
         self._ctx, self._optimizer = ctx, optimizer
         self._state: dict[Entry, dict[str, Tensor]] = {}
+        self._groups = _find_groups(ctx)
         self.updates = 0
+        self.recent_norms = RecentNorms(ctx.config.training.skip_spikes)
 
     def moments(self, entry: Entry) -> dict[str, Tensor]:
         if entry not in self._state:
@@ -68,7 +74,7 @@ class OptimizerState:
 
     @torch.no_grad()
     def apply(self, learning_rate: float, clip_factor: float) -> None:
-        entries, decay = self._ctx.ledger.trained(), self._ctx.config.training.weight_decay
+        entries = self._ctx.ledger.trained()
         # One that got no gradient takes zeros, as it would from a sum over ranks.
         gradients = [gradient_of(entry.tensor) for entry in entries]
         if gradients and clip_factor < 1:
@@ -79,10 +85,37 @@ class OptimizerState:
                 entry.tensor.detach(),
                 gradient,
                 self.moments(entry),
-                learning_rate,
-                decay if len(entry.shape) >= 2 else 0.0,
+                *self._rate_and_decay(entry, learning_rate),
             )
             for entry, gradient in zip(entries, gradients, strict=True)
         ]
         self.updates += 1
         self._optimizer.update(self._ctx, updates, self.updates)
+
+    def _rate_and_decay(self, entry: Entry, rate: float) -> tuple[float, float]:
+        training, group = self._ctx.config.training, self._groups.get(entry)
+        decay = training.weight_decay if len(entry.shape) >= 2 else 0.0
+        if group and group.weight_decay is not None:
+            decay = group.weight_decay
+        if group and group.learning_rate is not None and rate:
+            rate *= group.learning_rate / training.learning_rate
+        return rate, decay
+
+
+def _find_groups(ctx: Context) -> dict[Entry, ParameterGroup]:
+    trained = [entry for entry in ctx.ledger if entry.trainable]
+    groups: dict[Entry, ParameterGroup] = {}
+    for number, group in enumerate(ctx.config.training.parameter_groups):
+        place, free = f"training.parameter_groups[{number}]", set(trained) - set(groups)
+        for pattern in group.patterns:
+            matches = [entry for entry in trained if name_matches(entry.name, pattern)]
+            if not matches:
+                words = {word for entry in trained for word in entry.name.split(".")}
+                hint = suggest(pattern, (word for word in words if not word.isdigit()))
+                raise LightronError(f"{place}: {pattern!r} matches no trained parameter. {hint}")
+            if free.isdisjoint(matches):
+                raise LightronError(
+                    f"{place}: earlier groups have taken all that {pattern!r} matches. Put it first."
+                )
+            groups |= {entry: group for entry in matches if entry in free}
+    return groups

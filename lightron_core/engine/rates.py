@@ -2,7 +2,7 @@
 
 import math
 
-from lightron_core.config.schema import TrainingOptions
+from lightron_core.config.training import TrainingOptions
 
 
 def learning_rate(options: TrainingOptions, step: int) -> float:

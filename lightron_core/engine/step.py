@@ -70,6 +70,8 @@ class Step(HasStatistics):
         self.learning_rate = learning_rate(ctx.config.training, number) if training else 0.0
         self.clip_factor: float | None = None
         """What clipping multiplied the gradients by. It is known in `after_update`."""
+        self.is_skipped = False
+        """Whether the update was left out. It is known in `after_update`."""
         self.metrics: dict[str, Any] = {}
         """What the first rank adds to this step's line of metrics.jsonl."""
         self.notes: list[str] = []

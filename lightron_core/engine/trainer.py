@@ -106,13 +106,13 @@ class Trainer(Generic[ModelT]):
         ctx = self.ctx
         ctx.ledger.allocate(torch.device("cpu") if ctx.offloads_state else ctx.device, ctx.device)
 
-    def deal(self, rows: range) -> list[range]:
+    def deal(self, rows: range, micro_batch_size: int | None = None) -> list[range]:
         """This rank's micro-batches of `rows`. Every rank gets as many, if need be empty ones."""
-        mesh, size = self.ctx.mesh, self.ctx.config.training.micro_batch_size
+        mesh, size = self.ctx.mesh, micro_batch_size or self.ctx.config.training.micro_batch_size
         peers = mesh.ranks(mesh.splitting("rows"))
         share = even_share(len(rows), len(peers), peers.index(mesh.rank))
         own = rows[share.start : share.stop] if self.ctx.reads_data else range(0)
-        count = self.ctx.count_micro_batches(len(rows))
+        count = self.ctx.count_micro_batches(len(rows), size)
         return [own[index * size : (index + 1) * size] for index in range(count)]
 
     def start_step(self, number: int, rows: Iterable[Sequence[Row]], training: bool) -> Step:
@@ -178,8 +178,9 @@ class Trainer(Generic[ModelT]):
         return Totals(loss / max(step.count, 1), aux_loss, math.sqrt(norm), stops > 0, statistics)
 
     def update(self, step: Step, totals: Totals) -> None:
-        """Apply the gradients, unless a figure is not finite, and drop them."""
-        if totals.finite:
+        """Apply the gradients, unless a figure is not finite or they are a spike, and drop them."""
+        step.is_skipped = not totals.finite or self.optimizer.recent_norms.add(totals.grad_norm)
+        if not step.is_skipped:
             limit = self.ctx.config.training.max_grad_norm or math.inf
             step.clip_factor = min(1.0, limit / (totals.grad_norm + 1e-6))
             self.optimizer.apply(step.learning_rate, step.clip_factor)

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from lightron_core.config import Config
-from lightron_core.config.schema import TrainingOptions
+from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.optimizer import OPTIMIZERS
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import Trainer

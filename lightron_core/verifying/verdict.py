@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from lightron_core.config import Config
-from lightron_core.config.schema import TrainingOptions
+from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.layout import Layout
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import declare_layout

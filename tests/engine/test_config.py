@@ -5,7 +5,7 @@ import yaml
 from helpers import check_stack
 
 from lightron_core import LightronError, load_config
-from lightron_core.config.schema import TrainingOptions
+from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.rates import learning_rate
 
 CLEAN = """\
