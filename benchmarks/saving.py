@@ -7,8 +7,9 @@ from statistics import median
 
 from workloads import WORKLOADS
 
-from lightron_core.checkpoint.saving import Saver
 from lightron_core.config import Config
+from lightron_core.run.run_folder import RunFolder
+from lightron_core.run.saving import Saver
 from lightron_core.run.session import Session
 from lightron_core.testing import World, run_ranks
 
@@ -16,10 +17,11 @@ from lightron_core.testing import World, run_ranks
 def pause(world: World, config: Config) -> float:
     session = Session(world, config)
     session.start_afresh()
-    saver, seconds = Saver(session.saved, session.origin, {}, {"config.json": b"{}"}, world), []
+    folder, seconds = RunFolder(world, config), []
+    saver = Saver(session.saved, session.origin, {}, {"config.json": b"{}"}, world, folder)
     for step in range(1, 5):
         start = time.perf_counter()
-        saver.save(step)
+        saver.save(step, cursors={})
         seconds.append(time.perf_counter() - start)
         saver.wait()
     return median(seconds[1:])

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightron_core.checkpoint.folder import CheckpointFolder
 from lightron_core.config import Config
+from lightron_core.remote import as_path
 from lightron_core.report.console import Console
 from lightron_core.report.metrics import read_metrics
 from lightron_core.run import jobs
@@ -44,6 +45,6 @@ def export(
     trust: Sequence[str] = (),
 ) -> Path:
     """Write the newest checkpoint as a transformers folder, as `lightron export` does."""
-    for warning in export_run(Path(run_dir), Path(out_dir), dtype, adapter, trust)[1:]:
+    for warning in export_run(as_path(run_dir), as_path(out_dir), dtype, adapter, trust)[1:]:
         Console().warn(warning.removeprefix("warning: "))
     return Path(out_dir)

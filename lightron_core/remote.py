@@ -131,6 +131,9 @@ class RemotePath:
             raise OSError(errno.EROFS, "a file at a URL is written whole", self.url)
         return io.BufferedReader(_Ranges(self), _READ_AHEAD)
 
+    def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
+        """A folder comes to exist with its first file."""
+
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
         return bytes(self._ask("cat_file", start=start, end=stop))
 

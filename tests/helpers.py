@@ -1,7 +1,10 @@
 import json
 import os
+import random
+import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +16,7 @@ import yaml
 
 from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.checkpoint.storage import Reader
+from lightron_core.engine.trainer import Trainer
 from lightron_core.loading.source import resolve_model
 from lightron_core.run import loop
 from lightron_core.run.preflight import dry_run
@@ -22,6 +26,9 @@ ROOT = Path(__file__).parents[1]
 LIGHTRON = str(Path(sys.executable).with_name("lightron"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 SEVEN = ["tp", "cp-ulysses", "cp-ring", "ep", "pp", "fsdp2", "ddp"]
+ALL_SEVEN = (
+    "tp: {size: 2, sequence_parallel: true}, cp-ulysses 2, cp-ring 2, ep 4, pp 2, fsdp2 2, ddp 2"
+)
 GPT2 = {
     "model_type": "gpt2",
     "vocab_size": 53,
@@ -55,7 +62,7 @@ def metrics(config, key="loss"):
     def strict(word):
         raise ValueError(f"{word} is not JSON")
 
-    lines = (config.output_dir / "metrics.jsonl").read_text().splitlines()
+    lines = (config.output_dir / "metrics.jsonl").read_bytes().splitlines()
     return [
         line for line in (json.loads(each, parse_constant=strict) for each in lines) if key in line
     ]
@@ -166,3 +173,32 @@ def split_backward(world, config):
         step.backward(chunk, 0, part=part)
         counts.append(sum(matrix.grad is not None for matrix in matrices) / len(matrices))
     return counts
+
+
+def random_data(path, count, seed=0, padding=0):
+    rng = random.Random(seed)
+    lengths = (rng.randint(2, 30) for _ in range(count))
+    records = [
+        {"input_ids": [rng.randrange(53) for _ in range(n)], "pad": "x" * padding} for n in lengths
+    ]
+    return write_jsonl(path, records)
+
+
+def train_until_killed(world, config, victim, delay, kill_file=None):
+    """The victim is killed `delay` seconds into its first step, or once `kill_file` is made."""
+
+    def kill():
+        deadline = time.monotonic() + delay
+        wait_for(lambda: time.monotonic() > deadline or (kill_file and kill_file.exists()))
+        if kill_file:
+            kill_file.unlink(missing_ok=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def start_timer(*arguments, **named):
+        Trainer.start_step = start_step
+        threading.Thread(target=kill).start()
+        return start_step(*arguments, **named)
+
+    if world.rank == victim:
+        start_step, Trainer.start_step = Trainer.start_step, start_timer
+    return loop.train(world, config)

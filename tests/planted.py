@@ -102,6 +102,15 @@ class Fault(Plugin):
                 time.sleep(100)
 
 
+class SpikeAtStep10(Plugin):
+    @hookimpl(wrapper=True)
+    def schedule_step(self, ctx, step):
+        done = yield
+        for entry in ctx.ledger.trained() if step.number == 10 else ():
+            entry.tensor.grad *= 100
+        return done
+
+
 class NcclRules(Plugin):
     """A transport as strict as NCCL, on gloo.
 

@@ -1,13 +1,11 @@
-"""A checkpoint on disk: its manifest and checksums, and its life among a run's others."""
+"""A stored checkpoint: its manifest and checksums, and its life among a run's others."""
 
 import fcntl
 import json
 import os
-import re
-import shutil
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +13,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from lightron_core.cache import local_copy
+from lightron_core.checkpoint.places import MANIFEST, Disk, ObjectStore, is_there, write_durably
 from lightron_core.errors import LightronError, printable
+from lightron_core.remote import is_url
 
 FORMAT = 1
-MANIFEST = "lightron.json"
-_UNFINISHED = ".unfinished-"
 _LARGE = (".distcp", ".safetensors")
 _SHAPE = {
     **dict.fromkeys(["step", "updates"], int),
@@ -61,7 +60,7 @@ class Checkpoint:
     @property
     def model_folder(self) -> Path:
         """config.json, the generation config and the tokenizer, as transformers saves them."""
-        return self.path / "model"
+        return local_copy(self.path / "model", ["*"])
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
@@ -154,7 +153,7 @@ def reading_checkpoint(path: Path, thorough: bool = True) -> Iterator[Checkpoint
                 files = checkpoint.manifest["files"]
                 checkpoint.check(name for name in files if thorough or not name.endswith(_LARGE))
             except Damaged as error:
-                if not os.path.lexists(checkpoint.path):  # pruned since, so there is a newer one
+                if not is_there(checkpoint.path):  # pruned since, so there is a newer one
                     candidates = _candidates(path) or []
                 elif not candidates:
                     raise
@@ -176,72 +175,54 @@ def _candidates(path: Path) -> list[Checkpoint] | None:
     return None
 
 
-def write_durably(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    sync(path)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 class CheckpointFolder:
-    """A run's checkpoints. A folder is called step-N only while it is whole."""
+    """A run's checkpoints, on a disk or in an object store. Each is whole or not there."""
 
     def __init__(self, output_dir: Path) -> None:
         self.path = output_dir / "checkpoints"
+        self.place = ObjectStore(output_dir) if is_url(output_dir) else Disk(output_dir)
 
     def newest_first(self) -> list[Checkpoint]:
         """By their manifests, since a user may have copied one under another step's name."""
-        paths = (each for each in self.path.glob("step-*") if re.fullmatch(r"step-\d+", each.name))
 
         def age(checkpoint: Checkpoint) -> tuple[int, bool]:
             step = checkpoint.stated_step
             return int(checkpoint.path.name[5:]) if step is None else step, _is_ours(checkpoint)
 
-        return sorted(map(Checkpoint, paths), key=age, reverse=True)
+        try:
+            return sorted(map(Checkpoint, self.place.steps()), key=age, reverse=True)
+        except OSError as error:
+            raise LightronError(f"{self.path} cannot be read: {error.strerror}.") from None
 
-    def workplace(self, step: int) -> Path:
-        return self.path / f"{_UNFINISHED}step-{step}"
+    def make_room(self, step: int) -> None:
+        """What has that step's name already is a user's copy of another."""
+        if is_there(target := self.path / f"step-{step}"):
+            self.place.move(target, self._free_name(f"kept-{target.name}"))
 
     def publish(self, step: int, manifest: dict[str, Any]) -> None:
-        folder = self.workplace(step)
         manifest = json.loads(json.dumps(manifest))  # the checksum is of what a reader will see
         stored = {"crc32": _checksum(manifest), "manifest": manifest}
-        write_durably(folder / MANIFEST, json.dumps(stored, indent=1).encode())
-        for each in (folder / "model", folder):
-            sync(each)
-        if os.path.lexists(target := self.path / f"step-{step}"):  # a user's copy of another step
-            target.rename(self._free_name(f"kept-{target.name}"))
-        folder.rename(target)
-        sync(self.path)
+        write_durably(self.place.workplace(step) / MANIFEST, json.dumps(stored, indent=1).encode())
+        self.place.publish(step)
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, spared: Collection[int] = ()) -> None:
         """One that is being read stays until the next time."""
         for checkpoint in list(filter(_is_ours, self.newest_first()))[keep:]:
+            if checkpoint.stated_step in spared or checkpoint.manifest.get("permanent"):
+                continue
             with checkpoint.locked(exclusive=True) as unread:
                 if unread:
-                    checkpoint.path.rename(self.path / f"{_UNFINISHED}{checkpoint.path.name}")
-        self.clear_unfinished()
-
-    def clear_unfinished(self) -> None:
-        for folder in self.path.glob(f"{_UNFINISHED}*"):
-            shutil.rmtree(folder, ignore_errors=True)
+                    self.place.withdraw(checkpoint.path)
+        self.place.clear_unfinished()
 
     def set_aside(self, checkpoint: Checkpoint) -> Path:
-        return checkpoint.path.rename(self._free_name(f"damaged-{checkpoint.path.name}"))
+        target = self._free_name(f"damaged-{checkpoint.path.name}")
+        self.place.move(checkpoint.path, target)
+        return target
 
     def _free_name(self, name: str) -> Path:
         paths = (self.path / (f"{name}.{number}" if number else name) for number in count())
-        return next(path for path in paths if not os.path.lexists(path))
-
-    def has_damaged(self) -> bool:
-        return any(self.path.glob("damaged-*"))
+        return next(path for path in paths if not is_there(path))
 
 
 def _is_ours(checkpoint: Checkpoint) -> bool:

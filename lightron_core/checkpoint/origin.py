@@ -4,6 +4,7 @@ import json
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
+from lightron_core.cache import local_copy
 from lightron_core.checkpoint.folder import Checkpoint
 from lightron_core.checkpoint.tensor_files import SafetensorsWeights, TypedTensor
 from lightron_core.model.naming import Link
@@ -31,7 +32,9 @@ class Origin:
             return None
         links = [Link(*json.loads(link)) for link in manifest["links"]]
         stored = SafetensorsWeights(
-            [checkpoint.path / CARRIED] if CARRIED in manifest["files"] else []
+            [local_copy(checkpoint.path, [CARRIED]) / CARRIED]
+            if CARRIED in manifest["files"]
+            else []
         )
         carried = {key: stored.tensor(key) for key in stored.shapes}
         return Origin(links, carried, manifest["is_converted"])

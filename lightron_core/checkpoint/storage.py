@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -134,11 +135,22 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
 
+class _AnyPath(FileSystem):
+    """Lets DCP read through a path's own `open`, so that one at a URL serves too."""
+
+    def create_stream(self, path: Any, mode: str) -> Any:
+        return path.open(mode)
+
+    def concat_path(self, path: Any, suffix: str) -> Any:
+        return path / suffix
+
+
 class Reader(dcp.FileSystemReader):
     """Reads any box of any tensor on its own, without other ranks."""
 
     def __init__(self, checkpoint: Checkpoint, checked: bool) -> None:
-        super().__init__(checkpoint.path)
+        super().__init__(Path())
+        self.fs, self.path = _AnyPath(), checkpoint.path
         self.checkpoint = checkpoint
         self._listed = checkpoint.manifest["files"]
         self._checked = set(self._listed if checked else ())
@@ -155,6 +167,8 @@ class Reader(dcp.FileSystemReader):
                 raise ValueError("it does not fit the checkpoint's files")
             return metadata
         except Exception as error:
+            if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+                raise LightronError(f"{path} cannot be read: {error.strerror}.") from None
             raise Damaged(
                 f"the checkpoint {path} has a bad .metadata: {first_line(error)}."
             ) from None
@@ -178,7 +192,10 @@ class Reader(dcp.FileSystemReader):
         files = {self.storage_data[item.storage_index].relative_path for item in plan.items}
         self.checkpoint.check(files - self._checked)
         self._checked |= files
-        self.read_data(plan, planner).wait()
+        try:
+            self.read_data(plan, planner).wait()
+        except OSError as error:
+            raise LightronError(f"{self.path} cannot be read: {error.strerror}.") from None
 
     def whole(self, key: str) -> Tensor:
         tensor = torch.empty(self.shapes[key], dtype=self.dtype(key))

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
@@ -12,6 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from lightron_core.errors import LightronError, printable
+from lightron_core.remote import as_path
 from lightron_core.report.streams import protect_streams
 from lightron_core.run.launch import RankFailure, warm_up
 from lightron_core.version import __version__
@@ -23,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
+ConfigPath = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[key.path=value]...", help="Changes to the config; values are YAML."),
@@ -81,7 +83,7 @@ def _options(
     pass
 
 
-def _load(path: Path, overrides: list[str] | None, as_json: bool = False) -> Any:
+def _load(path: str, overrides: list[str] | None, as_json: bool = False) -> Any:
     from lightron_core.loading.configs import load_config
 
     with redirect_stdout(sys.stderr if as_json else sys.stdout):  # an original config is shown
@@ -173,10 +175,35 @@ def plan(
     (show_search if search else show_plan)(config, ranks, described, as_json)
 
 
+@app.command(cls=_TakesConfig)
+def branch(
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint, or a run for its newest.")],
+    new_dir: Annotated[str, typer.Argument(help="A new or empty folder.")],
+    overrides: Overrides = None,
+) -> None:
+    """Make a run that goes on from a checkpoint, with its optimizer and its place in the data."""
+    from lightron_core.run import branching
+
+    step = branching.branch(as_path(checkpoint), folder := as_path(new_dir), overrides or ())
+    config = shlex.quote(str(folder / branching.CONFIG))
+    print(printable(f"{folder} goes on after step {step}. Next:\n  lightron train {config}"))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(help="The runs' folders.")],
+    out: Annotated[Path, typer.Option(help="Where to draw their curves.")] = Path("compare.svg"),
+) -> None:
+    """Show how runs' configs differ, and draw their losses together."""
+    from lightron_core.cli import comparing
+
+    comparing.compare(runs, out)
+
+
 @app.command()
 def export(
-    run_dir: Annotated[Path, typer.Argument(help="A run's folder, or one checkpoint.")],
-    out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    run_dir: Annotated[str, typer.Argument(help="A run's folder, or one checkpoint.")],
+    out_dir: Annotated[str, typer.Argument(help="A new or empty folder.")],
     dtype: Annotated[str, typer.Option(help="float32, bfloat16, float16 or float64.")] = "float32",
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Only the adapters, for peft.")
@@ -186,7 +213,11 @@ def export(
     """Write the newest checkpoint as a transformers folder."""
     from lightron_core.run.exporting import export_run
 
-    print(printable("\n".join(export_run(run_dir, out_dir, dtype, adapter, trust or ()))))
+    print(
+        printable(
+            "\n".join(export_run(as_path(run_dir), as_path(out_dir), dtype, adapter, trust or ()))
+        )
+    )
 
 
 @app.command()

@@ -3,11 +3,7 @@
 import json
 from typing import Any
 
-import rich.console
 import yaml
-from rich.markup import escape
-from rich.table import Table
-from rich.text import Text
 
 from lightron_core.config import Config
 from lightron_core.errors import counted, size_in_words
@@ -34,7 +30,7 @@ def show_search(config: Config, ranks: int, machine: Machine, as_json: bool) -> 
         print(f"No stack was found that fits {size_in_words(machine.memory)} on {ranks} ranks.")
         print("Try more ranks, or a shorter training.seq_length.")
         return
-    _print_table(
+    Console().table(
         f"The fastest of {found['considered']:,} stacks, by estimate",
         ["seconds", "memory", "micro-batch", "stack"],
         [
@@ -64,14 +60,6 @@ def _in_short(choice: Any) -> str:
     return f"{name} {options.get('size', '')}".strip()
 
 
-def _print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
-    table = Table(*map(escape, columns), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(Text, row))
-    Console().say((f"\n{title}", "bold"))
-    rich.console.Console(width=160).print(table)
-
-
 def _print_plan(plan: dict[str, Any], machine: Machine) -> None:
     console, stages = Console(), plan["stages"]
     axes = [
@@ -97,7 +85,7 @@ def _print_plan(plan: dict[str, Any], machine: Machine) -> None:
         columns = list(dict.fromkeys(name for stage in stages for name in stage[key]))
         sizes = [[size_in_words(stage[key].get(name, 0)) for name in columns] for stage in stages]
         if columns:
-            _print_table(
+            Console().table(
                 title, ["stage", *columns], [[str(n), *row] for n, row in enumerate(sizes)]
             )
     verdict = ("Fits", "green") if plan["fits"] else ("Does NOT fit", "red")

@@ -1,5 +1,6 @@
 """`lightron prepare`: the counts, and a few rows as the model will see them."""
 
+from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 
 from lightron_core.batches import NO_TARGET, SIDE, Row
 from lightron_core.config import Config
+from lightron_core.config.course import Course, in_steps
 from lightron_core.data.corpus import Corpus
+from lightron_core.errors import counted
 from lightron_core.model.objective import make_objective
 from lightron_core.report.console import Console
 from lightron_core.run.resuming import hub_of_run, resolve_run_model
@@ -19,20 +22,12 @@ def prepare_and_show(config: Config, rows: int) -> None:
     console, source = Console(), resolve_run_model(config, hub_of_run(config))
     with console.tokenising() as progress:
         corpus = Corpus(config, source, progress)
-    packed, count = [each.facts for each in corpus.training], sum(map(len, corpus.training))
-    targets = sum(facts["targets"] for facts in packed) / sum(facts["tokens"] for facts in packed)
-    steps = count / config.training.global_batch_size
-    console.facts(
-        [
-            *(("data", line) for line in corpus.facts.summary),
-            ("targets", f"{targets:.1%} of the tokens"),
-            ("epoch", f"{steps:,.1f} steps"),
-        ]
-    )
+    config = in_steps(config, corpus.facts.epoch_rows)
+    console.facts([*(("data", line) for line in corpus.facts.summary), *_amounts(config, corpus)])
     for warning in corpus.facts.warnings:
         console.warn(warning)
     tokenizer = source.tokenizer.full if source.tokenizer and corpus.facts.is_text else None
-    for place in range(min(rows, count)):
+    for place in range(min(rows, corpus.facts.epoch_rows or rows)):
         marks = "green" if console.is_live else "within «»"
         console.say((f"\nRow {place + 1}, with its targets {marks}:", "bold"))
         row = corpus.training_row(place)
@@ -42,6 +37,18 @@ def prepare_and_show(config: Config, rows: int) -> None:
             given = row[name][(row["targets"] != NO_TARGET) & ~np.isnan(row[name])]
             values = [f"{value:g}" for value, _ in groupby(given)] or ["not given"]
             console.say((f"{name}: ", "bold"), " ".join(values[:_TOKENS_SHOWN]))
+
+
+def _amounts(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
+    training = config.training
+    if packed := [each.facts for each in corpus.training]:
+        targets, tokens = (sum(facts[key] for facts in packed) for key in ("targets", "tokens"))
+        yield "targets", f"{targets / tokens:.1%} of the tokens"
+        yield "epoch", f"{corpus.facts.epoch_rows / training.global_batch_size:,.1f} steps"
+    yield "run", f"{counted(training.total_steps, 'step')}, which read"
+    for name, rows, epochs in corpus.reading(Course(config).rows(training.total_steps).stop):
+        share = "" if epochs is None else f", {epochs:,.2f} epochs"
+        yield "", f"{name}: {counted(rows, 'row')}{share}"
 
 
 def _parts(row: Row) -> list[tuple[str, Row]]:

@@ -45,6 +45,10 @@ class Course:
         return max(1, last)
 
     @property
+    def has_stream(self) -> bool:
+        return any(phase.dataset.streaming for phase in self.configs)
+
+    @property
     def longest_row(self) -> int:
         return max(phase.training.seq_length for phase in self.configs)
 

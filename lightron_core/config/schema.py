@@ -187,7 +187,7 @@ class Config(Options):
         return self
 
     def by_phase(self) -> dict[int, "Config"]:
-        """By each phase's first step, from 1: this config with that phase's values, and no phases."""
+        """For each phase's first step, from 1: this config with that phase's values."""
         configs = {1: (current := self.model_copy(update={"phases": []}))}
         for number, phase in enumerate(self.phases):
             training = current.training.model_copy(

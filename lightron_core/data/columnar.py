@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -14,23 +15,47 @@ from lightron_core.textfile import open_binary
 _ROWS = 1024
 
 
-def read_columnar(path: Path, suffix: str, columns: Columns) -> Iterator[Record]:
+@contextmanager
+def _opened(path: Path, suffix: str) -> Iterator[Any]:
     import pyarrow
 
     try:
         with open_binary(path) as stream:
-            if suffix == ".parquet":
-                batches = _parquet_batches(path, stream, columns)
-            elif stream.peek(6)[:6] == b"ARROW1":
-                reader = pyarrow.ipc.open_file(stream)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pyarrow.ipc.open_stream(stream)
-            yield from read_batches(str(path), batches, columns)
+            yield stream
     except (pyarrow.ArrowException, OSError, MemoryError, BadZipFile) as error:
         if isinstance(error, OSError) and error.errno:
             raise ReadError(f"{path}: cannot be read: {error.strerror}.") from None
         raise error_at(str(path), f"cannot be read as {suffix[1:]}: {first_line(error)}") from None
+
+
+def count_row_groups(path: Path) -> int:
+    import pyarrow.parquet
+
+    with _opened(path, ".parquet") as stream:
+        return int(pyarrow.parquet.ParquetFile(stream).num_row_groups)
+
+
+def read_columnar(
+    path: Path, suffix: str, columns: Columns, groups: range | None = None
+) -> Iterator[Record]:
+    """`groups` picks some of a Parquet file's row groups."""
+    import pyarrow
+
+    with _opened(path, suffix) as stream:
+        before = 0
+        if suffix == ".parquet":
+            import pyarrow.parquet
+
+            file = pyarrow.parquet.ParquetFile(stream)
+            groups = groups or range(file.num_row_groups)
+            before = sum(file.metadata.row_group(n).num_rows for n in range(groups.start))
+            batches = _parquet_batches(path, file, columns, groups, before + 1)
+        elif stream.peek(6)[:6] == b"ARROW1":
+            reader = pyarrow.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(stream)
+        yield from read_batches(str(path), batches, columns, before)
 
 
 def _used(names: list[str], columns: Columns) -> list[str]:
@@ -38,12 +63,11 @@ def _used(names: list[str], columns: Columns) -> list[str]:
     return sorted({name for form in columns.forms_in(names) for name in form.values()}) or names
 
 
-def _parquet_batches(path: Path, stream: Any, columns: Columns) -> Iterator[Any]:
-    import pyarrow.parquet
-
-    file = pyarrow.parquet.ParquetFile(stream)
-    used, first = _used(file.schema_arrow.names, columns), 1
-    for number in range(file.num_row_groups):
+def _parquet_batches(
+    path: Path, file: Any, columns: Columns, groups: range, first: int
+) -> Iterator[Any]:
+    used = _used(file.schema_arrow.names, columns)
+    for number in groups:
         group = file.metadata.row_group(number)
         chunks = map(group.column, range(group.num_columns))
         size = sum(
@@ -57,9 +81,8 @@ def _parquet_batches(path: Path, stream: Any, columns: Columns) -> Iterator[Any]
         first += group.num_rows
 
 
-def read_batches(origin: str, batches: Any, columns: Columns) -> Iterator[Record]:
+def read_batches(origin: str, batches: Any, columns: Columns, number: int = 0) -> Iterator[Record]:
     """The rows of Arrow batches, without converting columns that no example uses."""
-    number = 0
     for whole in batches:
         batch = whole.select(_used(whole.schema.names, columns))
         restorers = {field.name: _restorer(field.type) for field in batch.schema}

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from lightron_core.data.examples import Conversation, Example, Numbers, Pair, Te
 from lightron_core.data.values import error_at
 from lightron_core.errors import LightronError, counted
 from lightron_core.loading.tokenizer import Tokenizer
+from lightron_core.remote import as_path
 from lightron_core.textfile import open_text
 
 _MAX_TEMPLATE = 1 << 20
@@ -31,7 +31,7 @@ class ChatSettings:
     def of(dataset: DatasetOptions) -> "ChatSettings":
         template = dataset.chat_template
         if isinstance(template, str):
-            with open_text(Path(template).expanduser()) as stream:
+            with open_text(as_path(template)) as stream:
                 text = stream.read(_MAX_TEMPLATE + 1)
             if len(text) > _MAX_TEMPLATE:
                 raise error_at(template, f"a chat template may have {_MAX_TEMPLATE >> 20} MiB")

@@ -217,3 +217,17 @@ def _token_answer(prompt: Any, answer: list[int]) -> Tokens:
 def _instruction(values: Mapping[str, Any]) -> str:
     parts = (text_of(values.get(column), column) for column in ("instruction", "input"))
     return "\n\n".join(filter(None, parts))
+
+
+def part_of(tokens: Tokens, start: int, stop: int) -> Tokens:
+    labels = None if tokens.labels is None else tokens.labels[start:stop]
+    fields = {name: values[start:stop] for name, values in tokens.fields.items()}
+    return Tokens(tokens.ids[start:stop], labels, fields=fields)
+
+
+def end_to_end(parts: list[Tokens]) -> Tokens:
+    if len(parts) == 1:
+        return parts[0]
+    labels = np.concatenate([part.ids if part.labels is None else part.labels for part in parts])
+    fields = {name: np.concatenate([p.fields[name] for p in parts]) for name in parts[0].fields}
+    return Tokens(np.concatenate([part.ids for part in parts]), labels, fields=fields)

@@ -1,6 +1,6 @@
 """Reads this rank's rows of the coming steps while the present one is computed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from lightron_core.batches import Row
@@ -9,17 +9,19 @@ Rows = list[list[Row]]
 
 
 class Feed:
-    def __init__(self, read: Callable[[int], Rows], workers: int, last_step: int) -> None:
-        self._read, self._workers, self._last_step = read, workers, last_step
-        self._pool = ThreadPoolExecutor(workers or 1, "lightron-data")
-        self._ahead: dict[int, Future[Rows]] = {}
+    def __init__(
+        self, read: Callable[[int], Rows], ahead: int, last_step: int, in_order: bool
+    ) -> None:
+        """With `in_order`, one thread reads the steps one after another, as a stream needs."""
+        self._read, self._ahead, self._last_step = read, ahead, last_step
+        self._pool = ThreadPoolExecutor(1 if in_order else ahead or 1, "lightron-data")
+        self._coming: dict[int, Future[Rows]] = {}
 
-    def rows(self, step: int) -> Iterator[list[Row]]:
-        ready = self._ahead.pop(step, None)
-        for later in range(step + 1, min(step + self._workers, self._last_step) + 1):
-            if later not in self._ahead:
-                self._ahead[later] = self._pool.submit(self._read, later)
-        yield from ready.result() if ready else self._read(step)
+    def rows(self, step: int) -> Rows:
+        for later in range(step, max(step, min(step + self._ahead, self._last_step)) + 1):
+            if later not in self._coming:
+                self._coming[later] = self._pool.submit(self._read, later)
+        return self._coming.pop(step).result()
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(wait=False, cancel_futures=True)

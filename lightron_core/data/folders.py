@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from lightron_core.data.readers import FORMATS, format_of
+from lightron_core.data.readers import FORMATS, TOKEN_FILES, format_of
 
 _SPLITS = ("train", "validation", "valid", "val", "dev", "test", "eval", "holdout", "heldout")
 _LONG_NAMES = {"training": "train", "testing": "test", "evaluation": "eval"}
@@ -11,12 +11,14 @@ _NOT_DATA = re.compile(r"(readme|license|licence|dataset_infos?)\..*", re.IGNORE
 
 
 def data_files(folder: Path) -> list[Path]:
-    return sorted(
+    """Token files count only in a folder without others."""
+    files = sorted(
         file
         for file in folder.rglob("*")
-        if format_of(file) in FORMATS and not _NOT_DATA.fullmatch(file.name) and file.is_file()
-        if not any(part[0] in "._" for part in file.relative_to(folder).parts)
+        if format_of(file) in (*FORMATS, *TOKEN_FILES) and not _NOT_DATA.fullmatch(file.name)
+        if file.is_file() and not any(part[0] in "._" for part in file.relative_to(folder).parts)
     )
+    return [file for file in files if format_of(file) in FORMATS] or files
 
 
 def _marks(relative: Path) -> set[str]:

@@ -1,6 +1,8 @@
 """The endless order of training rows. Any place in it is computed directly, without state."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
@@ -42,15 +44,47 @@ class Mixture:
         number, offset = divmod(place, self._block_size)
         return self._block(number)[offset]
 
+    def turns_before(self, place: int) -> list[int]:
+        """How many of the places before `place` each source has had."""
+        turns = []
+        for part, whole in self._shares:
+            turns.append(_turns_before(place, part, whole))
+            place -= turns[-1]
+        return turns
+
     def _deal(self, number: int) -> dict[int, tuple[int, int]]:
         first, free, turns = number * self._block_size, list(range(self._block_size)), {}
         for source, (part, whole) in enumerate(self._shares):
-            # Before place p a source has had p * share turns, rounded half up.
-            before, after = (
-                (2 * p * part + whole) // (2 * whole) for p in (first, first + len(free))
-            )
+            before, after = (_turns_before(p, part, whole) for p in (first, first + len(free)))
             for turn in reversed(range(before, after)):
                 place = ((2 * turn + 1) * whole - 1) // (2 * part)
                 turns[free.pop(place - first)] = source, turn
             first -= before
         return turns
+
+
+def _turns_before(place: int, part: int, whole: int) -> int:
+    """`place * part / whole`, rounded half up."""
+    return (2 * place * part + whole) // (2 * whole)
+
+
+@dataclass
+class Turns:
+    """The sources that take turns from the run's row `first_row` on."""
+
+    first_row: int
+    keys: list[str]
+    weights: list[float]
+    earlier: Counter[str]
+    """The turns that each of the run's sources has had before."""
+
+    def __post_init__(self) -> None:
+        self._mixture = Mixture(self.weights)
+
+    def source_of(self, place: int) -> tuple[str, int]:
+        number, turn = self._mixture.source_of(place - self.first_row)
+        return self.keys[number], self.earlier[self.keys[number]] + turn
+
+    def turns_before(self, place: int) -> Counter[str]:
+        own = self._mixture.turns_before(place - self.first_row)
+        return self.earlier + Counter(dict(zip(self.keys, own, strict=True)))

@@ -4,20 +4,23 @@ pieces.bin lists stretches of the token store as (start, length, whether the exa
 rows.bin the piece at which each row ends; both int64. So a row costs the same in any corpus.
 """
 
+import math
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from struct import pack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightron_core.batches import NO_TARGET, SIDE, Row
 from lightron_core.cache import CachedArray, cached
-from lightron_core.data.tokens import TokenStore
+from lightron_core.config import Config
+from lightron_core.data.examples import Tokens, end_to_end
+from lightron_core.data.tokens import Store
 
 Piece = tuple[int, int, bool]
 _WINDOW = 8192  # examples that `whole` fits together at a time
@@ -33,12 +36,33 @@ class Packing:
     takes_held_out: bool = False
     max_samples: int | None = None
 
+    @staticmethod
+    def of(config: Config, pairs: bool, holdout: float = 0.0) -> "Packing":
+        dataset, length = config.dataset, config.training.seq_length
+        method = dataset.packing
+        if pairs:  # never cut, and with room for both answers
+            method, length = "none" if method == "none" else "whole", 2 * length
+        reorders = dataset.shuffle and method == "whole"
+        return Packing(method, length, dataset.overlong, reorders, holdout)
+
+
+class Taken(NamedTuple):
+    """Stretches of a store that rows must leave out."""
+
+    key: Any
+    find: Callable[[], np.ndarray]
+    """Gives [stretches, (start, stop)]."""
+
 
 class PackedRows:
-    def __init__(self, store: TokenStore, packing: Packing, cross_document: bool) -> None:
-        self.store, self._cross_document = store, cross_document
-        key = [store.key, asdict(packing)]
-        folder, self.facts = cached("rows", key, lambda path: _write(path, store, packing))
+    def __init__(
+        self, store: Store, packing: Packing, cross_document: bool, taken: Taken | None = None
+    ) -> None:
+        self.store, self.packing, self.taken = store, packing, taken
+        self.cross_document = cross_document
+        key = [store.key, asdict(packing), *([taken.key] if taken else [])]
+        folder, self.facts = cached("rows", key, lambda path: _write(path, store, packing, taken))
+        self.key = folder.name
         self._pieces = CachedArray(folder / "pieces.bin", np.int64)
         self._ends = CachedArray(folder / "rows.bin", np.int64)
 
@@ -46,29 +70,42 @@ class PackedRows:
         return len(self._ends)
 
     def __getitem__(self, number: int) -> Row:
-        first, last = [0, *self._ends.read(max(0, number - 1), number + 1).tolist()][-2:]
-        starts, lengths, goes_on = self._pieces.read(3 * first, 3 * last).reshape(-1, 3).T
-        ends = lengths.cumsum()
-        positions = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
-        index = positions + np.repeat(starts, lengths)
-        ids, labels = self._checked_tokens(starts, starts + lengths)
-        targets = labels.take(index + 1, mode="clip")
-        targets[ends[goes_on == 0] - 1] = NO_TARGET
-        if self._cross_document:
-            positions = np.arange(len(index))
-            targets[ends[:-1] - 1] = labels[starts[1:]]
-        row = {"input_ids": ids[index], "targets": targets, "positions": positions}
-        for name, values in self.store.fields.items():
-            row[name] = values.unchecked.take(index + (name != SIDE), mode="clip")
-        return with_positions_by_side(row)
+        starts, lengths, goes_on = self.pieces(number).T
+        # Pieces that follow each other in the store are read at once, with the token after them.
+        gaps = np.flatnonzero(starts[1:] != (starts + lengths)[:-1]) + 1
+        parts, shifts, offset = [], np.empty_like(starts), 0
+        for first, last in pairwise([0, *gaps, len(starts)]):
+            stop = starts[last - 1] + lengths[last - 1] + 1
+            parts.append(self.store.stretch(int(starts[first]), int(stop)))
+            shifts[first:last] = offset - starts[first]
+            offset += len(parts[-1].ids)
+        return make_row(end_to_end(parts), starts + shifts, lengths, goes_on, self.cross_document)
 
-    def _checked_tokens(self, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The store's ids and labels, checked in these stretches and the token after each."""
-        gaps = np.flatnonzero(starts[1:] != stops[:-1])
-        for start, stop in zip(starts[[0, *gaps + 1]], stops[[*gaps, -1]], strict=True):
-            for array in {self.store.ids, self.store.labels, *self.store.fields.values()}:
-                array.read(start, stop + 1)
-        return self.store.ids.unchecked, self.store.labels.unchecked
+    def pieces(self, number: int) -> np.ndarray:
+        first, last = [0, *self._ends.read(max(0, number - 1), number + 1).tolist()][-2:]
+        return self._pieces.read(3 * first, 3 * last).reshape(-1, 3)
+
+
+def make_row(
+    tokens: Tokens,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    goes_on: np.ndarray,
+    cross_document: bool,
+) -> Row:
+    """A row of these pieces of `tokens`. Targets are shifted here, before anything is cut."""
+    labels, ends = tokens.ids if tokens.labels is None else tokens.labels, lengths.cumsum()
+    positions = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
+    index = positions + np.repeat(starts, lengths)
+    targets = labels.take(index + 1, mode="clip")
+    targets[ends[goes_on == 0] - 1] = NO_TARGET
+    if cross_document:
+        positions = np.arange(len(index))
+        targets[ends[:-1] - 1] = labels[starts[1:]]
+    row = {"input_ids": tokens.ids[index], "targets": targets, "positions": positions}
+    for name, values in tokens.fields.items():
+        row[name] = values.take(index + (name != SIDE), mode="clip")
+    return with_positions_by_side(row)
 
 
 def with_positions_by_side(row: Row) -> Row:
@@ -80,11 +117,10 @@ def with_positions_by_side(row: Row) -> Row:
     return row
 
 
-def _write(folder: Path, store: TokenStore, packing: Packing) -> dict[str, Any]:
-    if store.has_labels:
-        store.labels.read()
+def _write(folder: Path, store: Store, packing: Packing, taken: Taken | None) -> dict[str, Any]:
     counts = Counter(dict.fromkeys(["examples", "overlong", "tokens", "targets", "idle"], 0))
     examples = _joined(islice(_selected(store, packing), packing.max_samples))
+    examples = _without(examples, taken.find()) if taken else examples
     if packing.method == "concat":
         rows = _concatenate(examples, packing.seq_length, counts)
     else:
@@ -103,19 +139,30 @@ def _write(folder: Path, store: TokenStore, packing: Packing) -> dict[str, Any]:
             piece_file.write(pack(f"{3 * len(row)}q", *chain.from_iterable(row)))
             row_file.write(pack("q", written))
             counts["tokens"] += sum(length for _, length, _ in row)
-            targets = [_targets_in(store, piece) for piece in row]
+            targets = [
+                store.count_labels(start + 1, start + size + more) for start, size, more in row
+            ]
             counts["targets"] += sum(targets)
             counts["idle"] += 0 if packing.method == "concat" else targets.count(0)
     return dict(counts)
 
 
-def _targets_in(store: TokenStore, piece: Piece) -> int:
-    start, length, goes_on = piece
-    labels = store.labels.unchecked[start + 1 : start + length + goes_on]
-    return int(np.count_nonzero(labels != NO_TARGET)) if store.has_labels else len(labels)
+def _without(examples: Iterable[tuple[int, int]], taken: np.ndarray) -> Iterator[tuple[int, int]]:
+    """What is left of each example. A part keeps the token after it, which is its last target."""
+    stretches = chain(taken[taken[:, 0].argsort()], [(math.inf, math.inf)])
+    first, last = next(stretches)
+    for start, length in examples:
+        end, is_cut = start + length, first < start + length
+        while first < end:
+            if first > start:
+                yield start, int(first) + 1 - start
+            start = max(start, int(last))
+            first, last = next(stretches)
+        if end - start > is_cut:  # a lone last token has been a target already
+            yield start, end - start
 
 
-def _selected(store: TokenStore, packing: Packing) -> Iterator[tuple[int, int, bool]]:
+def _selected(store: Store, packing: Packing) -> Iterator[tuple[int, int, bool]]:
     """The start and end of each example on this side of the holdout, and whether it joins on."""
     share, start = packing.holdout, 0
     for first in range(0, len(store.ends), _WINDOW):

@@ -17,6 +17,7 @@ from lightron_core.errors import LightronError, first_line
 from lightron_core.textfile import DECOMPRESSORS, open_text
 
 PLAIN_TEXT = (".txt", ".text", ".md")
+TOKEN_FILES = (".bin", ".npy")
 _PART = 16 << 10  # characters in one part of a long text
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
@@ -92,7 +93,7 @@ def _parts(path: Path, stream: TextIO) -> Iterator[Record]:
 
 
 class _JsonStream:
-    def __init__(self, path: Path, stream: TextIO) -> None:
+    def __init__(self, path: Path | str, stream: TextIO) -> None:
         self._path, self._stream = path, stream
         self._text, self._at, self.line = "", 0, 1
         self._decode = json.JSONDecoder().raw_decode
@@ -149,7 +150,7 @@ class _JsonStream:
         return record
 
 
-def _read_json(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record]:
+def read_json_records(path: Path | str, stream: TextIO, reading: Reading) -> Iterator[Record]:
     """JSON lines or an array, whatever the extension says."""
     source = _JsonStream(path, stream)
     while source.peek():
@@ -228,7 +229,7 @@ def _read_table(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record
 
 _TEXT_FORMATS: dict[str, Callable[[Path, TextIO, Reading], Iterator[Record]]] = {
     **dict.fromkeys(PLAIN_TEXT, _read_text),
-    **dict.fromkeys([".json", ".jsonl", ".ndjson"], _read_json),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_json_records),
     **dict.fromkeys([".csv", ".tsv"], _read_table),
 }
 FORMATS = (*_TEXT_FORMATS, ".parquet", ".arrow")

@@ -18,7 +18,8 @@ TOO_LONG = f"one record is past the limit of {MAX_RECORD >> 20} MiB"
 
 class Record(NamedTuple):
     place: str
-    values: Mapping[str, Any]
+    values: Any
+    """Its columns or, from a token file, its Tokens."""
     progress: int = 1
     opens: bool = True
     closes: bool = True

@@ -1,12 +1,13 @@
 """From a source's name to its records, and to a key that changes when its content does."""
 
 import glob
+import re
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightron_core.cache import content_digest, file_stamps
 from lightron_core.config.data import SourceOptions
@@ -15,13 +16,15 @@ from lightron_core.data.folders import by_split, data_files
 from lightron_core.data.readers import (
     FORMATS,
     PLAIN_TEXT,
+    TOKEN_FILES,
     Reading,
     format_of,
     read_file,
 )
 from lightron_core.data.records import Columns, Record
-from lightron_core.errors import LightronError, first_line, nearest_path, suggest
+from lightron_core.errors import LightronError, ReadError, first_line, nearest_path, suggest
 from lightron_core.loading.hub import Hub, is_hub_name
+from lightron_core.remote import RemotePath, as_path, is_url
 
 _NOT_LIBRARY = {
     "site-packages",
@@ -51,12 +54,24 @@ def _watched(files: list[Path]) -> Callable[[], bool]:
     return lambda: file_stamps(files) != before
 
 
+@dataclass(frozen=True)
+class Found:
+    """What one name stands for. Finding it reads no data."""
+
+    name: str
+    kind: Literal["files", "token files", "saved", "hub", "builtin"]
+    files: list[Path]
+    left_out: int = 0
+    commit: str = ""
+
+
 def _names(options: SourceOptions) -> list[str]:
     return options.name if isinstance(options.name, list) else [str(options.name)]
 
 
 def _is_on_hub(name: str) -> bool:
-    return is_hub_name(name) and format_of(Path(name)) not in FORMATS
+    is_file = format_of(Path(name)) in (*FORMATS, *TOKEN_FILES)
+    return is_hub_name(name) and not is_file and not Path(f"{name}.idx").exists()
 
 
 def pin_commits(options: SourceOptions, place: str, hub: Hub) -> None:
@@ -68,14 +83,32 @@ def pin_commits(options: SourceOptions, place: str, hub: Hub) -> None:
             raise LightronError(f"{place}: {error} {nearest_path(Path(name))}".strip()) from None
 
 
+def find_sources(options: SourceOptions, place: str, hub: Hub) -> list[Found]:
+    pin_commits(options, place, hub)
+    try:
+        found = [_find(name, options, hub) for name in _names(options)]
+        if len({each.kind == "token files" for each in found}) > 1:
+            raise _BadName("token files and other data must be different sources of a `mixture`.")
+    except _BadName as error:
+        raise LightronError(f"{place}: {error}") from None
+    except OSError as error:
+        raise LightronError(
+            f"{place}: {error.filename} cannot be read: {error.strerror}."
+        ) from None
+    return found
+
+
+def reading_of(options: SourceOptions, columns: Columns, packing: str) -> Reading:
+    automatic = "file" if packing == "concat" else "line"
+    unit = automatic if options.text_unit == "auto" else options.text_unit
+    return Reading(columns, unit, options.encoding)
+
+
 def open_source(
     options: SourceOptions, columns: Columns, packing: str, place: str, hub: Hub
 ) -> Source:
-    pin_commits(options, place, hub)
-    try:
-        sources = [_open(name, options, columns, packing, hub) for name in _names(options)]
-    except _BadName as error:
-        raise LightronError(f"{place}: {error}") from None
+    reading = reading_of(options, columns, packing)
+    sources = [_open(found, options, reading) for found in find_sources(options, place, hub)]
     sizes = [source.size for source in sources]
     return Source(
         [source.key for source in sources],
@@ -96,50 +129,96 @@ def _refuse(options: SourceOptions, what: str, *keys: str) -> None:
             raise _BadName(f"`{key}` has no meaning for {what}.")
 
 
-def _open(name: str, options: SourceOptions, columns: Columns, packing: str, hub: Hub) -> Source:
-    path = Path(name).expanduser()
+def _find(name: str, options: SourceOptions, hub: Hub) -> Found:
+    path = as_path(name)
     if name.startswith("builtin:"):
-        return _builtin(name, options)
-    if _is_on_hub(name):
-        return _hub(name, options, columns, hub.dataset_commit(name, options.revision))
-    _refuse(options, "local data", "subset", "revision")
-    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
-        return _saved(path, options, columns)
-    files, left_out = (_of_split if path.is_dir() else _files)(path, options.split)
-    formats = [format_of(file) for file in files]
-    if not set(PLAIN_TEXT) & set(formats):
+        found = Found(name, "builtin", _builtin_files(name, options))
+    elif _is_on_hub(name):
+        _refuse(options, "a hub data set", "text_unit", "encoding")
+        found = Found(name, "hub", [], commit=hub.dataset_commit(name, options.revision))
+    else:
+        _refuse(options, "local data", "subset", "revision")
+        is_folder = not (is_url(name) and glob.has_magic(name)) and path.is_dir()
+        if is_folder and any(
+            (path / each).exists() for each in ("dataset_dict.json", "state.json")
+        ):
+            found = _saved(path, options)
+        else:
+            files, left_out = (_of_split if is_folder else _files)(path, options.split)
+            found = Found(name, _kind_of(files, options), files, left_out)
+    if found.kind != "token files":
+        _refuse(options, "data that is no token file", "token_dtype", "separator_id")
+    return found
+
+
+def _kind_of(files: list[Path], options: SourceOptions) -> Literal["files", "token files"]:
+    formats = {format_of(file) for file in files}
+    if not formats & set(PLAIN_TEXT):
         _refuse(options, "files that are not plain text", "text_unit")
-    automatic = "file" if packing == "concat" else "line"
-    unit = automatic if options.text_unit == "auto" else options.text_unit
-    reading = Reading(columns, unit, options.encoding)
-    measurable = all(f.suffix.lower() in FORMATS[:-2] for f in files)
+    if not formats & set(TOKEN_FILES):
+        return "files"
+    _refuse(options, "token files", "columns", "encoding")
+    if odd := [file for file in files if file.suffix.lower() not in TOKEN_FILES]:
+        raise _BadName(f"token files are read in place, so {odd[0]} must be one too, unpacked.")
+    return "token files"
+
+
+def _open(found: Found, options: SourceOptions, reading: Reading) -> Source:
+    files, columns = found.files, reading.columns
+    if found.kind == "hub":
+        return _hub(found, options, columns)
+    if found.kind == "builtin":
+        size = sum(file.stat().st_size for file in files)
+        return Source(content_digest(files), lambda: map(read_source_file, files), size)
     has_changed = _watched(files)
+    if found.kind == "saved" and not is_url(found.name):
+        return Source(
+            content_digest(files),
+            lambda: records_of(found.name, lambda lib: lib.load_from_disk(found.name), columns),
+            has_changed=has_changed,
+        )
+    measurable = all(file.suffix.lower() in FORMATS[:-2] for file in files)
     return Source(
-        [content_digest(files), formats, unit],
+        [content_digest(files), list(map(format_of, files)), reading.text_unit],
         lambda: chain.from_iterable(read_file(file, reading) for file in files),
         sum(file.stat().st_size for file in files) if measurable else None,
-        left_out,
+        found.left_out,
         has_changed,
     )
 
 
 def _files(path: Path, split: str | None) -> tuple[list[Path], int]:
-    files = [path] if path.exists() else _matches(path)
+    files = _matches(path)
     if split not in (None, "train"):
         raise _BadName(f"`split: {split}` needs a folder or a hub data set, and {path} is neither.")
+    # Megatron's pair of files may be named by either, or by what their names begin with.
+    files = list(
+        dict.fromkeys(
+            as_path(re.sub(r"\.idx$", ".bin", str(file))) if file.suffix == ".idx" else file
+            for file in files
+        )
+    )
     for file in files:
-        if format_of(file) not in FORMATS:
-            raise _BadName(f"{file} has none of the extensions {', '.join(FORMATS)}.")
+        if format_of(file) not in (known := (*FORMATS, *TOKEN_FILES)):
+            raise _BadName(f"{file} has none of the extensions {', '.join(known)}.")
     return files, 0
 
 
 def _matches(pattern: Path) -> list[Path]:
-    # The part that exists is taken as it is, brackets and all.
-    root = next(parent for parent in pattern.parents if parent.exists())
-    found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-    if files := sorted(root / name for name in found if (root / name).is_file()):
-        return files
-    raise _BadName(f"there is no file {pattern}. {nearest_path(pattern)}".strip())
+    files: list[Any]
+    if isinstance(pattern, RemotePath):
+        files = list(pattern.matches())
+    elif pattern.exists():
+        files = [pattern]
+    else:  # the part that exists is taken as it is, brackets and all
+        root = next(parent for parent in pattern.parents if parent.exists())
+        found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
+        files = sorted(root / name for name in found if (root / name).is_file())
+    if not files and (index := as_path(f"{pattern}.idx")).is_file():
+        files = [index]
+    if not files:
+        raise _BadName(f"there is no file {pattern}. {nearest_path(pattern)}".strip())
+    return files
 
 
 def _of_split(folder: Path, split: str | None) -> tuple[list[Path], int]:
@@ -155,7 +234,7 @@ def _of_split(folder: Path, split: str | None) -> tuple[list[Path], int]:
     return splits[wanted], len(files) - len(splits[wanted])
 
 
-def _builtin(name: str, options: SourceOptions) -> Source:
+def _builtin_files(name: str, options: SourceOptions) -> list[Path]:
     if name != "builtin:python":
         raise _BadName(f"there is no {name}. {suggest(name, ['builtin:python'])}")
     _refuse(options, name, "subset", "revision", "split", "columns", "text_unit", "encoding")
@@ -168,16 +247,15 @@ def _builtin(name: str, options: SourceOptions) -> Source:
                 pending.append(entry)
             elif entry.suffix == ".py" and not entry.name.startswith("_sysconfigdata"):
                 files.append(entry)
-
-    def records() -> Iterator[Record]:
-        for file in files:
-            text = file.read_text("utf-8", errors="replace")
-            yield Record(str(file), {"text": text}, len(text))
-
-    return Source(content_digest(files), records, sum(file.stat().st_size for file in files))
+    return files
 
 
-def _records_of(name: str, load: Callable[[Any], Any], columns: Columns) -> Iterator[Record]:
+def read_source_file(file: Path) -> Record:
+    text = file.read_text("utf-8", errors="replace")
+    return Record(str(file), {"text": text}, len(text))
+
+
+def records_of(name: str, load: Callable[[Any], Any], columns: Columns) -> Iterator[Record]:
     import datasets
 
     try:
@@ -186,39 +264,30 @@ def _records_of(name: str, load: Callable[[Any], Any], columns: Columns) -> Iter
     except LightronError:
         raise
     except Exception as error:  # datasets and the hub's client raise many kinds
-        raise LightronError(f"{name}: cannot be loaded: {first_line(error)}") from None
+        raise ReadError(f"{name}: cannot be loaded: {first_line(error)}") from None
 
 
-def _saved(folder: Path, options: SourceOptions, columns: Columns) -> Source:
+def _saved(folder: Path, options: SourceOptions) -> Found:
     _refuse(options, "a saved data set", "text_unit", "encoding")
     split = options.split or "train"
     if (folder / "dataset_dict.json").exists():
-        splits = [each.name for each in folder.iterdir() if each.is_dir()]
+        splits = [each.parent.name for each in folder.glob("*/state.json")]
         if split not in splits:
             raise _BadName(f"{folder} has no split {split!r}. {suggest(split, splits)}")
         folder /= split
     elif split != "train":
         raise _BadName(f"{folder} has no splits, so none is called {split!r}.")
-    has_changed = _watched(files := sorted(folder.glob("data-*.arrow")))
-    return Source(
-        content_digest(files),
-        lambda: _records_of(str(folder), lambda lib: lib.load_from_disk(str(folder)), columns),
-        has_changed=has_changed,
-    )
+    return Found(str(folder), "saved", sorted(folder.glob("data-*.arrow")))
 
 
-def _hub(name: str, options: SourceOptions, columns: Columns, commit: str) -> Source:
-    _refuse(options, "a hub data set", "text_unit", "encoding")
-    split = options.split or "train"
+def _hub(found: Found, options: SourceOptions, columns: Columns) -> Source:
+    name, split = found.name, options.split or "train"
     # A few examples are streamed; all of them are safer downloaded first.
-    how = {
-        "split": split,
-        "revision": commit,
-        "streaming": bool(options.max_samples) and "[" not in split,
-    }
+    streaming = bool(options.max_samples) and "[" not in split
+    how = {"split": split, "revision": found.commit, "streaming": streaming}
     return Source(
-        [name, options.subset, split, commit],
-        lambda: _records_of(
+        [name, options.subset, split, found.commit],
+        lambda: records_of(
             name, lambda lib: lib.load_dataset(name, options.subset, **how), columns
         ),
     )

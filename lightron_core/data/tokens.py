@@ -10,9 +10,10 @@ import hashlib
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
@@ -42,6 +43,66 @@ class _SourceChanged(Exception):
     pass
 
 
+class Store(Protocol):
+    """Examples end to end, which rows are made of."""
+
+    key: str
+    facts: dict[str, Any]
+    ends: CachedArray
+    joins: CachedArray
+    has_labels: bool
+    left_out: int
+
+    def stretch(self, start: int, stop: int) -> Tokens: ...
+
+    def count_labels(self, start: int, stop: int) -> int: ...
+
+
+def _how_encoded(
+    source: SourceOptions, config: Config, model: ModelSource, objective: Objective
+) -> list[object]:
+    """All that decides which tokens a source's records become."""
+    chat, tokenizer = ChatSettings.of(config.dataset), model.tokenizer
+    return [
+        source.model_dump(include={"max_samples", "columns", "encoding"}),
+        chat.template,
+        chat.arguments,
+        tokenizer and tokenizer.fingerprint(),
+        repr(objective.fields),
+        objective.pairs and (config.training.seq_length, config.dataset.overlong),
+    ]
+
+
+def make_encoder(config: Config, model: ModelSource) -> Encoder:
+    chat, dataset = ChatSettings.of(config.dataset), config.dataset
+    return Encoder(model.tokenizer, chat, config.training.seq_length, dataset.overlong)
+
+
+def encode_records(
+    records: list[Record], columns: Columns, encoder: Encoder
+) -> list[tuple[str, Tokens]]:
+    """The tokens of those that are not empty, each with its place."""
+    examples: list[tuple[str, Example, Numbers]] = []
+    for record in records:
+        if isinstance(record.values, Tokens):
+            examples.append((record.place, record.values, {}))
+        elif example := columns.example(record):
+            examples.append((record.place, *example))
+            if warning := columns.misuse(record):
+                encoder.notices.add(warning, record.place)
+    encoded = zip((place for place, *_ in examples), encoder.encode(examples), strict=True)
+    return [(place, tokens) for place, tokens in encoded if len(tokens.ids)]
+
+
+def check_highest_id(highest: int, where: str, vocab: int) -> None:
+    if highest >= vocab:
+        raise LightronError(
+            f"{where}: token id {highest} is outside the model's vocabulary, which ends at "
+            f"{vocab - 1}. Use the model's own tokenizer, or let the embedding grow with "
+            f"`model.config: {{vocab_size: {highest + 1}}}`."
+        )
+
+
 class TokenStore:
     def __init__(
         self,
@@ -52,25 +113,13 @@ class TokenStore:
         place: str,
         progress: Progress,
     ) -> None:
-        dataset, tokenizer, columns = (
-            config.dataset,
-            model.tokenizer,
-            Columns(source.columns, objective),
-        )
-        chat, limits = ChatSettings.of(dataset), (config.training.seq_length, dataset.overlong)
-        settings = source.model_dump(include={"max_samples", "columns", "encoding"})
-        how: list[object] = [
-            settings,
-            chat.template,
-            chat.arguments,
-            tokenizer and tokenizer.fingerprint(),
-        ]
-        how += [repr(objective.fields), objective.pairs and limits]
+        dataset, columns = config.dataset, Columns(source.columns, objective)
+        how = _how_encoded(source, config, model, objective)
 
         def build(folder: Path) -> dict[str, Any]:
             try:
                 return _write(
-                    folder, opened, source, columns, Encoder(tokenizer, chat, *limits), progress
+                    folder, opened, source, columns, make_encoder(config, model), progress
                 )
             finally:  # also after an error, which may have come from half a line
                 if opened.has_changed():
@@ -86,6 +135,8 @@ class TokenStore:
                 f"{place}: {source.name} changed each of the {_READINGS} times that it was read. "
                 "Wait until it is written, or train on a copy."
             )
+        highest, where = self.facts["highest_id"]
+        check_highest_id(highest, where, model.vocab_size)
         self.key, self.left_out = folder.name, opened.left_out
         self.ids = CachedArray(folder / "ids.bin", np.int32)
         self.ends = CachedArray(folder / "ends.bin", np.int64)
@@ -97,13 +148,27 @@ class TokenStore:
             for number, name in enumerate(self.facts["fields"])
         }
 
+    def stretch(self, start: int, stop: int) -> Tokens:
+        labels = self.labels.read(start, stop) if self.has_labels else None
+        fields = {name: values.read(start, stop) for name, values in self.fields.items()}
+        return Tokens(self.ids.read(start, stop), labels, fields=fields)
 
-def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
+    def count_labels(self, start: int, stop: int) -> int:
+        if not self.has_labels:
+            return stop - start
+        return int(np.count_nonzero(self._checked_labels[start:stop] != NO_TARGET))
+
+    @cached_property
+    def _checked_labels(self) -> np.ndarray:
+        return self.labels.read()
+
+
+def in_batches(records: Iterator[Record], most: int, characters: int) -> Iterator[list[Record]]:
     batch, size = [], 0
     for record in records:
         batch.append(record)
         size += record.progress
-        if len(batch) == _BATCH_EXAMPLES or size > _BATCH_CHARACTERS:
+        if len(batch) == most or size > characters:
             yield batch
             batch, size = [], 0
     if batch:
@@ -121,17 +186,10 @@ def _write(
     read, empty = 0, 0
     with ExitStack() as files:
         writer = _Writer(folder, files)
-        for batch in _batches(islice(opened.records(), options.max_samples)):
-            examples: list[tuple[str, Example, Numbers]] = []
-            for record in batch:
-                if example := columns.example(record):
-                    examples.append((record.place, *example))
-                    if warning := columns.misuse(record):
-                        encoder.notices.add(warning, record.place)
-            encoded = zip((place for place, *_ in examples), encoder.encode(examples), strict=True)
-            kept = {n: pair for n, pair in enumerate(encoded) if len(pair[1].ids)}
-            if kept:
-                writer.add(*zip(*kept.values(), strict=True))
+        records = islice(opened.records(), options.max_samples)
+        for batch in in_batches(records, _BATCH_EXAMPLES, _BATCH_CHARACTERS):
+            if kept := encode_records(batch, columns, encoder):
+                writer.add(*zip(*kept, strict=True))
             read += sum(record.progress for record in batch)
             empty += len(batch) - len(kept)
             progress(read, opened.size, writer.facts["tokens"])

@@ -115,7 +115,7 @@ def _find_groups(ctx: Context) -> dict[Entry, ParameterGroup]:
                 raise LightronError(f"{place}: {pattern!r} matches no trained parameter. {hint}")
             if free.isdisjoint(matches):
                 raise LightronError(
-                    f"{place}: earlier groups have taken all that {pattern!r} matches. Put it first."
+                    f"{place}: earlier groups took all that {pattern!r} matches. Put it first."
                 )
             groups |= {entry: group for entry in matches if entry in free}
     return groups

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from lightron_core.cache import cache_root, digest
+from lightron_core.cache import cache_root, digest, local_copy
 from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.errors import LightronError, first_line, nearest_path
+from lightron_core.remote import as_path, is_url
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
@@ -21,7 +22,9 @@ def small_files(with_code: bool) -> list[str]:
 
 def is_hub_name(name: str) -> bool:
     """False for what exists here, or lies in a folder that does."""
-    path = Path(name).expanduser()
+    if is_url(name):
+        return False
+    path = as_path(name)
     in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
     return bool(_HUB_NAME.fullmatch(name)) and not path.exists() and not in_local_folder
 
@@ -36,10 +39,14 @@ class Hub:
         self, name: str, patterns: list[str], place: str, revision: str | None = None
     ) -> Path:
         """The folder `name`, the model files of a run or checkpoint, or a download."""
-        path = Path(name).expanduser()
+        path = as_path(name)
         if path.is_dir():
             checkpoint = checkpoint_in(path)
-            return checkpoint.model_folder if checkpoint else path
+            return (
+                checkpoint.model_folder
+                if checkpoint
+                else local_copy(path, [*SMALL_FILES, *patterns])
+            )
         if not is_hub_name(name):
             raise LightronError(f"{place}: {name} is no folder. {nearest_path(path)}".strip())
         from huggingface_hub import snapshot_download

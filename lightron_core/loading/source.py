@@ -10,6 +10,7 @@ from lightron_core.loading.hub import Hub, small_files
 from lightron_core.loading.settings import make_config
 from lightron_core.loading.tokenizer import Tokenizer, find_tokenizer
 from lightron_core.model.family import FAMILIES, Family
+from lightron_core.remote import as_path
 from lightron_core.textfile import read_json
 
 _READABLE_QUANTISATIONS = ("fp8", "fbgemm_fp8", "mxfp4", "modelopt", "compressed-tensors")
@@ -44,7 +45,7 @@ def resolve_model(
     """Reads no weights. `vocab_size` is that of a run which has begun, and so cannot grow."""
     trusted, hub, folder = options.trust_remote_code, hub or Hub(), None
     if options.name:
-        if options.revision and Path(options.name).expanduser().is_dir():
+        if options.revision and as_path(options.name).is_dir():
             raise LightronError(f"model.revision: {options.name} is a folder, not a hub model.")
         folder = hub.fetch(options.name, small_files(trusted), "model.name", options.revision)
     if folder and not (folder / "config.json").is_file():

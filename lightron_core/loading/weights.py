@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -26,6 +25,7 @@ from lightron_core.model.base import Model
 from lightron_core.model.decoder import Decoder
 from lightron_core.model.naming import PLACES, Link, stored_shapes
 from lightron_core.parameters import initialise
+from lightron_core.remote import as_path
 
 # Buffers that old releases of transformers saved, and that follow from the config.
 _DERIVED = r".*(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)"
@@ -56,6 +56,8 @@ class FirstWeights:
         self._links: dict[str, Link] = {}
         self._rows: dict[str, int] = {}  # of the vocabularies that have grown
         self.notes: list[str] = []
+        self.earlier_run: Checkpoint | None = None
+        """The checkpoint that they come from, if they do."""
         shapes = {entry.name: entry.shape for entry in ctx.ledger}
         self.origin = Origin(next(model.naming.forms(shapes)) if model.naming else [])
         if source.options.pretrained:
@@ -88,7 +90,7 @@ class FirstWeights:
 
     def _open(self, name: str) -> None:
         source = self._source
-        if checkpoint := checkpoint_in(Path(name).expanduser()):
+        if checkpoint := checkpoint_in(as_path(name)):
             self._open_checkpoint(name, checkpoint)
             return
         folder = source.hub.fetch(name, WEIGHT_FILES, "model.name", source.options.revision)
@@ -118,6 +120,7 @@ class FirstWeights:
                     f"model.name: {name} was trained with `{plugin}: {options}`. Give the same "
                     "options, or start from its export."
                 )
+        self.earlier_run = checkpoint
         unused = self._match(stored := CheckpointWeights(checkpoint))[1]
         self.origin.carried = {key: stored.tensor(key) for key in unused}
         self.origin = Origin.of(checkpoint) or self.origin

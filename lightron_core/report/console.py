@@ -39,6 +39,15 @@ class Console:
         for label, text in rows:
             self.say((label.ljust(width + 2), "bold cyan"), text)
 
+    def table(self, title: str, columns: list[str], rows: list[list[str]]) -> None:
+        """A line for each row, however wide, so that no word is broken."""
+        cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (columns, *rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        self.say((f"\n{title}", "bold"))
+        for number, row in enumerate(cells):
+            line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+            self.say((line.rstrip(), "" if number else "bold"))
+
     @property
     def is_live(self) -> bool:
         return self._live

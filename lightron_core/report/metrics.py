@@ -3,11 +3,12 @@
 import json
 import math
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightron_core.checkpoint.folder import write_durably
+from lightron_core.checkpoint.places import write_durably
 from lightron_core.errors import counted
 
 Line = dict[str, Any]
@@ -41,6 +42,12 @@ def has_evaluation(output_dir: Path, step: int) -> bool:
             "eval_loss" in line and line["step"] == step for line in read_metrics(output_dir)
         )
     return False
+
+
+def best_evaluation(output_dir: Path, steps: Collection[int | None]) -> tuple[float, int] | None:
+    """The lowest validation loss after any of `steps`, and that step."""
+    lines = (line for line in read_metrics(output_dir) if line.get("eval_loss") is not None)
+    return min(((e["eval_loss"], e["step"]) for e in lines if e["step"] in steps), default=None)
 
 
 def _finite(value: Any) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from lightron_core.checkpoint.places import local_folder
 from lightron_core.config import Config
 from lightron_core.errors import LightronError, first_line
 from lightron_core.report.console import Console
@@ -74,7 +75,9 @@ def start_trackers(config: Config, done: int, console: Console) -> list[Tracker]
 def _tensorboard(config: Config, done: int, lines: Lines) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
-    with SummaryWriter(config.output_dir / "tensorboard", purge_step=done + bool(done)) as writer:
+    with SummaryWriter(
+        local_folder(config.output_dir) / "tensorboard", purge_step=done + bool(done)
+    ) as writer:
         for line in lines:
             step = line.pop("step")
             for key, value in line.items():
@@ -84,7 +87,7 @@ def _tensorboard(config: Config, done: int, lines: Lines) -> None:
 def _wandb(config: Config, lines: Lines, console: Console) -> None:
     import wandb
 
-    options, memo = config.logging.wandb, config.output_dir / "wandb-id"
+    options, memo = config.logging.wandb, local_folder(config.output_dir) / "wandb-id"
     assert options
     if not memo.exists():  # one id for all launches makes them one run
         memo.write_text(secrets.token_hex(8))
@@ -93,11 +96,11 @@ def _wandb(config: Config, lines: Lines, console: Console) -> None:
         return wandb.init(
             project=options.project,
             entity=options.entity,
-            name=options.name or config.output_dir.resolve().name,
+            name=options.name or Path(str(config.output_dir)).resolve().name,
             id=memo.read_text().strip(),
             resume="allow" if mode == "online" else None,
             mode=mode,
-            dir=config.output_dir,
+            dir=local_folder(config.output_dir),
             config=config.model_dump(mode="json"),
             allow_val_change=True,
             settings=wandb.Settings(silent=True, console="off", init_timeout=15),

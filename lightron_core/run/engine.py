@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightron_core.batches import Row
 from lightron_core.checkpoint.folder import CheckpointFolder
 from lightron_core.checkpoint.linked import as_stored
+from lightron_core.checkpoint.places import is_there
 from lightron_core.checkpoint.state import whole_weight
 from lightron_core.config import Config
 from lightron_core.data.encoding import ChatSettings
@@ -26,15 +28,20 @@ from lightron_core.engine.trainer import Totals
 from lightron_core.errors import LightronError
 from lightron_core.loading.weights import twin_names
 from lightron_core.model.naming import Link
-from lightron_core.run.checks import check_room, claim_output_dir
+from lightron_core.run.checks import check_room
 from lightron_core.run.figures import evaluation_figures, objective_figures, step_figures
 from lightron_core.run.model_files import model_files
+from lightron_core.run.run_folder import RunFolder
 from lightron_core.run.saving import Saver
 from lightron_core.run.scoring import form_of, target_logprobs
 from lightron_core.run.session import Session
 from lightron_core.run.world import World, torchrun_store, world_of
 
 Examples = Sequence[Mapping[str, Any]]
+
+
+class DataFailure(LightronError):
+    """Some rank could not read its rows. All ranks raise it, before the step has begun."""
 
 
 class Engine:
@@ -50,7 +57,6 @@ class Engine:
         self.config = config
         self._open = ExitStack()
         self._pending: Step | None = None
-        self._lock: Any = None
         with ExitStack() as on_failure:
             on_failure.push(self.__exit__)
             self._world = world or self._join()
@@ -60,6 +66,7 @@ class Engine:
                 self._trainer, self._ctx = self._session.trainer, self._session.ctx
                 self.step = self._saved = self._load()
                 """The number of steps taken."""
+                self.config = self._session.config  # with its length in steps
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -105,7 +112,7 @@ class Engine:
         return {
             "grad_norm": totals.grad_norm,
             "lr": step.learning_rate,
-            "skipped": not totals.finite,
+            "skipped": step.is_skipped,
         }
 
     def train_step(self) -> dict[str, Any]:
@@ -135,7 +142,7 @@ class Engine:
     def save(self) -> Path:
         """Write an ordinary checkpoint of the steps so far, and return its folder."""
         folder = CheckpointFolder(self.config.output_dir).path / f"step-{self.step}"
-        if self._saved != self.step or not self._world.gather(folder.exists())[0]:
+        if self._saved != self.step or not self._world.gather(is_there(folder))[0]:
             self._start_save()
         self._saver.wait()
         return folder
@@ -188,9 +195,25 @@ class Engine:
             raise LightronError("train_step: call update first, for the gradients so far.")
         number = self.step + 1
         with self._own_randomness():
-            step = self._trainer.start_step(number, self._feed.rows(number), training=True)
+            step = self._trainer.start_step(number, self._rows_of(number), training=True)
+            step.rows = len(self._session.course.rows(number))
             self._trainer.compute(step)
         return step, self._finish(step)
+
+    def _rows_of(self, number: int) -> Iterator[list[Row]]:
+        feed, data = self._feed, self._session.data
+        if not (data and data.reads_in_training):
+            yield from feed.rows(number)
+            return
+        try:
+            rows, failure = feed.rows(number), None
+        except LightronError as error:
+            rows, failure = [], str(error)
+        failures = torch.tensor(int(failure is not None))
+        self._trainer.everyone.all_reduce(failures, "statistics").wait()
+        if failures:
+            raise DataFailure(next(filter(None, self._world.gather(failure))))
+        yield from rows
 
     def _finish(self, step: Step) -> Totals:
         notify(step.before_update)
@@ -211,34 +234,37 @@ class Engine:
                 "eval: the config has no such section. Add `eval: {name: FILE}` or, to a run that "
                 "has not begun, `eval: {holdout: 0.05}`."
             )
-        places, parts = range(data.eval_rows), []
-        for first in places[::size]:
-            with self._own_randomness():
-                rows = self._session.evaluation_rows(places[first : first + size])
-                trainer.run_passes(step := trainer.start_step(self.step, rows, training=False))
-            parts.append((step.targets, step.count, totals := trainer.totals(step)))
-            if may_stop and totals.stop and first + size < len(places):
-                return {}
-        line = {"step": self.step} | evaluation_figures(trainer.model.objective, parts)
+        places = range(sum(data.eval_rows.values()))
+        by_source: dict[str, list[tuple[int, int, Totals]]] = {}
+        for name, count in data.eval_rows.items():
+            own, places, by_source[name] = places[:count], places[count:], []
+            for first in range(0, count, size):
+                with self._own_randomness():
+                    rows = self._session.evaluation_rows(own[first : first + size])
+                    trainer.run_passes(step := trainer.start_step(self.step, rows, training=False))
+                by_source[name].append((step.targets, step.count, totals := trainer.totals(step)))
+                if may_stop and totals.stop and (places or first + size < count):
+                    return {}
+        line = {"step": self.step} | evaluation_figures(trainer.model.objective, by_source)
         notify(self._ctx.after_evaluation, line)
         return line
 
-    def _start_save(self) -> None:
-        self._saver.save(self.step)
+    def _start_save(self, spared: Sequence[int] = ()) -> None:
+        self._saver.save(self.step, self._session.cursors_after(self.step), spared)
         self._saved = self.step
 
-    def _claim(self) -> None:
-        if self._lock is None:
-            self._lock = claim_output_dir(self._world, self.config) or False
-            if self._lock:
-                self._open.callback(self._lock.release)
+    @cached_property
+    def _folder(self) -> RunFolder:
+        self._open.callback((folder := RunFolder(self._world, self.config)).release)
+        return folder
 
     @cached_property
     def _feed(self) -> Feed:
         if not self._session.data:
             raise LightronError("dataset: train_step needs its `name`. Or use forward_backward.")
         workers, last = self.config.dataset.num_workers, self.config.training.total_steps
-        self._open.callback((feed := Feed(self._session.training_rows, workers, last)).close)
+        feed = Feed(self._session.training_rows, workers, last, self._session.course.has_stream)
+        self._open.callback(feed.close)
         return feed
 
     @cached_property
@@ -247,17 +273,16 @@ class Engine:
 
     @cached_property
     def _saver(self) -> Saver:
-        self._claim()
-        session, config, files = self._session, self.config, {}
+        folder, session, config, files = self._folder, self._session, self.config, {}
         if self.rank == 0:
-            CheckpointFolder(config.output_dir).clear_unfinished()
+            CheckpointFolder(config.output_dir).place.clear_unfinished()
             check_room(config, self._ctx.ledger)
             data, encoder = session.data, self._row_maker.encoder
             is_text = encoder.used_tokenizer or bool(data and data.is_text)
             is_chat = encoder.used_template or bool(data and data.is_chat)
-            chat, length = ChatSettings.of(config.dataset), config.training.seq_length
+            chat, length = ChatSettings.of(config.dataset), session.course.longest_row
             with self._world.watchdog.long_task():
                 files = model_files(session.source, chat, is_text, is_chat, length)
-        saver = Saver(session.saved, session.origin, session.about(), files, self._world)
+        saver = Saver(session.saved, session.origin, session.about(), files, self._world, folder)
         self._open.callback(saver.close)
         return saver

@@ -24,6 +24,7 @@ from lightron_core.loading.converted import unconverted
 from lightron_core.model.family import FAMILIES
 from lightron_core.model.naming import Link
 from lightron_core.model.precision import at_least_fp32
+from lightron_core.remote import is_url
 from lightron_core.textfile import as_json
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -44,6 +45,8 @@ def export_run(
     """
     if dtype not in DTYPES:
         raise LightronError(f"--dtype: found {dtype!r}. {suggest(dtype, DTYPES)}")
+    if is_url(target):
+        raise LightronError(f"{target}: an export is written to a local folder.")
     if target.exists() and not (target.is_dir() and _is_empty(target)):
         raise LightronError(f"{target} exists already. Remove it, or name a new or empty folder.")
     with reading_checkpoint(run) as checkpoint:

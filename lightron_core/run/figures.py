@@ -18,7 +18,11 @@ def objective_figures(trainer: Trainer[Model], step: Step, totals: Totals) -> di
 
 
 def step_figures(
-    trainer: Trainer[Model], step: Step, totals: Totals, peak_flops: float | None = None
+    trainer: Trainer[Model],
+    step: Step,
+    totals: Totals,
+    peak_flops: float | None = None,
+    length: int = 0,
 ) -> dict[str, Any]:
     seconds = time.perf_counter() - step.started
     line: dict[str, Any] = {
@@ -32,7 +36,7 @@ def step_figures(
         "peak_memory": peak_memory(trainer.ctx.device),
     }
     if peak_flops:
-        flops = trainer.model.flops_per_token(trainer.ctx.config.training.seq_length)
+        flops = trainer.model.flops_per_token(length or trainer.ctx.config.training.seq_length)
         line["mfu"] = step.inputs * flops / seconds / peak_flops
     line |= objective_figures(trainer, step, totals)
     counts = totals.statistics["expert_counts"]
@@ -41,20 +45,28 @@ def step_figures(
         line["aux_loss"] = totals.aux_loss
         line["expert_load"] = shares.mean(0).tolist()
         line["expert_imbalance"] = float(shares.max()) * shares.shape[1]
-    if not totals.finite:
+    if step.is_skipped:
         line["skipped"] = True
     return line | step.metrics
 
 
 def evaluation_figures(
-    objective: Objective, parts: list[tuple[int, int, Totals]]
+    objective: Objective, by_source: dict[str, list[tuple[int, int, Totals]]]
 ) -> dict[str, Any]:
     """From each part's targets, its count of targets or pairs, and its totals."""
-    count = max(1, sum(own for _, own, _ in parts))
-    loss = sum(totals.loss * own for _, own, totals in parts) / count
+    parts = [part for each in by_source.values() for part in each]
+    count, loss = max(1, sum(own for _, own, _ in parts)), _mean_loss(parts)
     line = {"eval_loss": loss, "eval_tokens": sum(targets for targets, _, _ in parts)}
     if objective.is_cross_entropy:
         line["eval_perplexity"] = math.inf if loss > 700 else math.exp(loss)
     for name in objective.metrics:
         line[f"eval_{name}"] = sum(float(totals.statistics[name]) for *_, totals in parts) / count
+    if len(by_source) > 1:
+        line |= {f"eval_loss/{name}": _mean_loss(own) for name, own in by_source.items()}
     return line
+
+
+def _mean_loss(parts: list[tuple[int, int, Totals]]) -> float:
+    return sum(totals.loss * own for _, own, totals in parts) / max(
+        1, sum(own for _, own, _ in parts)
+    )

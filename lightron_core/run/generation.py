@@ -14,6 +14,7 @@ from lightron_core.loading.hub import WEIGHT_FILES, Hub, small_files
 from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.model.foreign import position_limit
 from lightron_core.model.gpu import has_bf16
+from lightron_core.remote import as_path
 from lightron_core.report.console import Console
 from lightron_core.run.exporting import export_run
 
@@ -36,9 +37,9 @@ def generate(
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         arguments = {}
-        if checkpoint := checkpoint_in(Path(name).expanduser()):
+        if checkpoint := checkpoint_in(as_path(name)):
             arguments = checkpoint.manifest["config"]["dataset"].get("chat_template_kwargs", {})
-            export_run(Path(name).expanduser(), folder := Path(scratch) / "model", trusted=trusted)
+            export_run(as_path(name), folder := Path(scratch) / "model", trusted=trusted)
         else:
             folder = Hub().fetch(name, [*small_files(trust_remote_code), *WEIGHT_FILES], "model")
         if not any(folder.glob("tokenizer*")):

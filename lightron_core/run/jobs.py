@@ -31,6 +31,8 @@ def _checked(config: Config, ranks: int | None) -> int:
     check_batch(config, 1, count)
     source = resolve_run_model(config, hub_of_run(config))
     trainer = dry_run(config, source, count)
+    for phase in list(config.by_phase().values())[1:]:  # a schedule may not take its batch
+        dry_run(phase, source, count)
     with console.tokenising() as progress:
         Corpus(config, source, progress)
     FirstWeights(source, trainer.model, trainer.ctx)

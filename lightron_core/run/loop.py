@@ -1,12 +1,13 @@
 """The training loop of one rank: the Engine, with checkpoints, evaluations, reports and signals."""
 
+import math
 from typing import Any
 
 from lightron_core.checkpoint.folder import CheckpointFolder
 from lightron_core.config import Config
 from lightron_core.errors import LightronError
-from lightron_core.report.metrics import has_evaluation
-from lightron_core.run.engine import Engine
+from lightron_core.report.metrics import best_evaluation, has_evaluation
+from lightron_core.run.engine import DataFailure, Engine
 from lightron_core.run.figures import step_figures
 from lightron_core.run.generation import show_sample
 from lightron_core.run.machine import peak_flops
@@ -33,7 +34,7 @@ def evaluate(world: World, config: Config) -> dict[str, Any]:
 
 class _Run(Engine):
     def _load(self) -> int:
-        self._claim()
+        self._local = self._folder.local  # it is claimed before anything is read
         self._data = self._session.load_data()
         return self._session.load_weights(tidy=True)
 
@@ -59,6 +60,7 @@ class _Run(Engine):
             while self.step < self.config.training.total_steps and not stopped:
                 stopped = self._advance()
             self._wait_for_save()
+        self._upload_records()
         stops = self._world.gather((self._stop.signal, self._ctx.stop_reason))
         number = max(number for number, _ in stops)
         self._say_goodbye(stopped, next((why for _, why in stops if why and not number), None))
@@ -79,6 +81,8 @@ class _Run(Engine):
         self._skipped, self._save_is_due = 0, False
         self._peak_flops = peak_flops(ctx.device, ctx.dtype) * self.size if self.rank == 0 else None
         self._reporter = Reporter(self._session, self._data, self.step)
+        self._best = self._world.gather(self._best_so_far())[0]
+        """The lowest validation loss that a checkpoint has, and its step."""
         self._stop = StopRequest(self._acknowledge_signal)
         self._world.gather(None)
         self._world.watchdog.watch_steps(ctx)
@@ -86,10 +90,18 @@ class _Run(Engine):
     def _advance(self) -> bool:
         """One step, with the checkpoint and evaluation that follow it. True if the run stops."""
         config = self.config
-        step, totals = self._train_step()
-        self._reporter.record(
-            step_figures(self._trainer, step, totals, self._peak_flops), step.notes
-        )
+        try:
+            step, totals = self._train_step()
+        except DataFailure as failure:
+            if self._saved < self.step and not self._skipped:
+                self._save()
+            self._wait_for_save()
+            raise LightronError(
+                f"{failure} Stopped at step {self.step}. {self._what_is_saved()}"
+            ) from None
+        length = self._session.course.at(self.step).training.seq_length
+        figures = step_figures(self._trainer, step, totals, self._peak_flops, length)
+        self._reporter.record(figures, step.notes)
         last = self.step == config.training.total_steps
         self._skipped = 0 if totals.finite else self._skipped + 1
         if self._skipped == config.training.max_skipped_steps:
@@ -118,7 +130,28 @@ class _Run(Engine):
         self._save_is_due = False
         if self.config.checkpoint.enabled:
             self._reporter.flush()
-            self._start_save()
+            self._start_save(spared=[self._best[1]] if self._best else [])
+
+    def _upload_records(self) -> None:
+        try:
+            if self.rank == 0:
+                with self._world.watchdog.long_task():
+                    self._folder.upload(self._folder.records())
+        except (OSError, LightronError) as error:
+            self._session.console.warn(f"the newest metrics are only in {self._local}: {error}")
+
+    def _best_so_far(self) -> tuple[float, int] | None:
+        if self.rank or not self.config.checkpoint.keep_best:
+            return None
+        checkpoints = CheckpointFolder(self.config.output_dir).newest_first()
+        return best_evaluation(self._local, [each.stated_step for each in checkpoints])
+
+    def _keep_if_best(self, loss: float) -> None:
+        is_best = math.isfinite(loss) and (self._best is None or loss < self._best[0])
+        if self.config.checkpoint.keep_best and self.step and is_best:
+            self._best = loss, self.step
+            if self._saved < self.step:
+                self._save()
 
     def _wait_for_save(self) -> None:
         if self.config.checkpoint.enabled:
@@ -130,13 +163,14 @@ class _Run(Engine):
 
     def _owes_evaluation(self) -> bool:
         """A new run begins with one, and a resumed run makes up one that was cut short."""
-        is_done = self.step and has_evaluation(self.config.output_dir, self.step)
+        is_done = self.step and has_evaluation(self._local, self.step)
         return self._evaluation_is_due() and not is_done
 
     def _evaluate_and_go_on(self) -> bool:
         """False if it was cut short, or if someone has asked to stop a run that has steps left."""
         if line := self._evaluate(may_stop=True):
             self._reporter.record(line)
+            self._keep_if_best(line["eval_loss"])
         is_asked = any(self._world.gather(self._ctx.stop_reason))
         return bool(line) and not (is_asked and self.step < self.config.training.total_steps)
 
@@ -162,6 +196,8 @@ class _Run(Engine):
                 f": {reason}" if stopped and reason else "",
             )
             again = " Run the same command to resume." if stopped and self._saved else ""
+            if self._best:
+                again += " The best validation loss, {:.4f}, is step-{}'s.".format(*self._best)
             self._session.console.say(
                 f"{verb} at step {self.step}{why}. {self._what_is_saved()}{again}"
             )

@@ -11,10 +11,11 @@ from statistics import median
 
 import yaml
 
-from lightron_core.data.corpus import CorpusFacts
+from lightron_core.checkpoint.places import local_folder
+from lightron_core.data.opening import CorpusFacts
 from lightron_core.errors import LightronError, counted, first_line
 from lightron_core.report.console import evaluation_line, fact_in_words, step_line
-from lightron_core.report.curve import LossCurve
+from lightron_core.report.curve import LossCurve, draw
 from lightron_core.report.metrics import Line, MetricsFile
 from lightron_core.report.trackers import start_trackers
 from lightron_core.run.model_files import may_lengthen
@@ -31,19 +32,19 @@ class Reporter:
         self._recent_times: deque[float] = deque(maxlen=20)
         if not self._active:
             return
-        folder = self._config.output_dir
+        folder = local_folder(self._config.output_dir)
         self._trackers = start_trackers(self._config, done, self._console)
-        self._curve = LossCurve(folder / "loss.svg")
         with self._writing():
             resolved = yaml.safe_dump(session.resolved_config(), sort_keys=False)
             (folder / "resolved.yaml").write_text(resolved)
             self._metrics = MetricsFile(folder, done)
-        for line in self._metrics.kept:
-            self._curve.add(line)
+        self._curve, self._picture = LossCurve(self._metrics.kept), folder / "loss.svg"
         self._console.facts(self._summary())
         for warning in (*session.ctx.warnings, *data.warnings, *self._metrics.warnings):
             self._console.warn(warning)
-        if may_lengthen(session.source, self._config.training.seq_length) is False:
+        if late := [s for s in session.course.starts if s > self._config.training.total_steps]:
+            self._console.warn(f"the run ends before the phase from step {late[0]:,} begins")
+        if may_lengthen(session.source, session.course.longest_row) is False:
             self._console.warn(
                 "training.seq_length is more than the model's max_position_embeddings, which an "
                 "export keeps, since its RoPE depends on it"
@@ -87,7 +88,7 @@ class Reporter:
 
     def _draw(self) -> None:
         try:
-            self._curve.draw()
+            draw(self._picture, self._curve.series)
         except (OSError, ArithmeticError, ValueError) as error:
             self._console.warn(f"loss.svg was not drawn: {first_line(error)}")
 
@@ -97,10 +98,18 @@ class Reporter:
         total = training.total_steps
         left = f"{timedelta(seconds=round(median(self._recent_times) * (total - step)))} left"
         self._show(step, total, f"step {step}/{total}  loss {line['loss']:.4f}  {left}")
+        if step in self._session.course.starts[1:]:
+            self._console.say((f"A new phase begins: {self._batch_at(step)}", "bold"))
         if step % training.log_interval == 0 or step in (self._done + 1, total):
             self._console.say(step_line(line, total), "" if self._console.is_live else f"  {left}")
         if line.get("skipped"):
-            self._console.warn(f"step {step} is skipped: its loss or gradient is not finite")
+            is_finite = math.isfinite(line["loss"] + line["grad_norm"] + line.get("aux_loss", 0))
+            cause = (
+                "its gradient norm is a spike"
+                if is_finite
+                else "its loss or gradient is not finite"
+            )
+            self._console.warn(f"step {step} is skipped: {cause}")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -112,8 +121,14 @@ class Reporter:
                 f"output_dir: {path} cannot be written: {error.strerror}."
             ) from None
 
+    def _batch_at(self, step: int) -> str:
+        training = self._session.course.at(step).training
+        rows, size = training.global_batch_size, training.micro_batch_size
+        micro_batches = counted(self._session.ctx.count_micro_batches(rows, size), "micro-batch")
+        return f"{counted(rows, 'row')} of {training.seq_length}, {micro_batches} a rank"
+
     def _summary(self) -> list[tuple[str, str]]:
-        session, ctx, training = self._session, self._session.ctx, self._config.training
+        session, ctx = self._session, self._session.ctx
         sizes = [(math.prod(entry.shape), entry.trainable) for entry in ctx.ledger]
         total, trained = sum(n for n, _ in sizes), sum(n for n, trainable in sizes if trainable)
         model = [self._config.model.name, session.source.config.model_type, f"{total:,} parameters"]
@@ -128,11 +143,7 @@ class Reporter:
             *others,
             f"{counted(ctx.mesh.size, 'rank')} on {ctx.device.type} in {dtype}",
         ]
-        micro_batches = ctx.count_micro_batches(training.global_batch_size)
-        batch = (
-            f"{counted(training.global_batch_size, 'row')} of {training.seq_length}, "
-            f"{counted(micro_batches, 'micro-batch')} a rank"
-        )
+        method = f"{self._config.objective.name}, {self._config.optimizer.name}"
         start = f", resuming after step {self._done}" if self._done else ""
         return [
             ("mesh", ", ".join(mesh)),
@@ -140,6 +151,6 @@ class Reporter:
             ("model", ", ".join(filter(None, model))),
             *[("", note) for note in session.notes],
             *[("data", line) for line in self._data.summary],
-            ("step", f"{batch}; {self._config.objective.name}, {self._config.optimizer.name}"),
+            ("step", f"{self._batch_at(self._done + 1)}; {method}"),
             ("run", f"{self._config.output_dir}{start}"),
         ]

@@ -8,6 +8,7 @@ from typing import Any
 from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, Damaged, checkpoint_in
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.config import Config
+from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.rates import learning_rate
 from lightron_core.errors import LightronError
 from lightron_core.loading.hub import Hub
@@ -20,6 +21,7 @@ TOKEN_RULES = 2
 _TUNABLE = (
     *("learning_rate", "lr_schedule", "warmup_steps", "final_lr_ratio", "decay_fraction"),
     *("betas", "eps", "weight_decay", "max_grad_norm", "precision"),
+    *("parameter_groups", "skip_spikes"),
 )
 _CONFIG_KEYS = {"dataset.holdout": "eval.holdout"}
 
@@ -74,7 +76,7 @@ def find_checkpoint(
 ) -> Reader | None:
     """The newest sound checkpoint, or None for a new run. With `tidy`, damaged ones are moved."""
     folder = CheckpointFolder(config.output_dir)
-    candidates, had_damaged = world.gather((folder.newest_first(), folder.has_damaged()))[0]
+    candidates, had_damaged = world.gather((folder.newest_first(), folder.place.has_damaged()))[0]
     damaged: dict[Checkpoint, str] = {}
     for checkpoint in candidates:
         with world.watchdog.long_task():
@@ -120,7 +122,19 @@ def _check_same_run(
     defaults = {kind: Config.model_fields[kind].default.name for kind in ("objective", "optimizer")}
     stored = defaults | manifest["identity"]
     if not (stored["dataset"] and identity["dataset"]):  # a program passed one side's examples
-        stored |= {"dataset": identity["dataset"], "training": identity["training"]}
+        stored |= {key: identity[key] for key in ("dataset", "training", "phases")}
+    # Phases that have not begun yet may change.
+    stored, identity = (
+        each
+        | {
+            "phases": {
+                f"from step {n}": p
+                for n, p in each.get("phases", {}).items()
+                if int(n) <= manifest["step"]
+            }
+        }
+        for each in (stored, identity)
+    )
     changes = {
         path: f"  {_CONFIG_KEYS.get(path, path)}: was {old!r:.100}, is now {new!r:.100}"
         for path, old, new in differences(stored, _known_to(stored, identity))
@@ -140,8 +154,9 @@ def _check_same_run(
                 [
                     f"{config.output_dir} holds a different run, at step {manifest['step']}:",
                     *changes.values(),
-                    "Undo the change to resume it, or choose a new output_dir. To start from its "
-                    f"weights there, set `model.name: {config.output_dir}`.",
+                    "Undo the change to resume it, or choose a new output_dir. To change the data "
+                    "or the batch from here on, add it to `phases`. To start a new run from these "
+                    f"weights, set `model.name: {config.output_dir}`.",
                 ]
             )
         )
@@ -188,7 +203,8 @@ def _warn_of_other_updates(
     if manifest["step"] >= config.training.total_steps:
         return
     now = config.training.model_dump(mode="json", include=set(_TUNABLE))
-    before = {key: manifest["config"]["training"].get(key, value) for key, value in now.items()}
+    stored = TrainingOptions().model_dump(mode="json") | manifest["config"]["training"]
+    before = {key: stored[key] for key in now}
     for key, old, new in differences(before, now):
         warn(f"training.{key} was {old} and is {new} from here on")
     for kind in ("objective", "optimizer"):

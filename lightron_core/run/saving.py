@@ -3,8 +3,9 @@
 import shutil
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,9 @@ from lightron_core.checkpoint.folder import (
     FORMAT,
     CheckpointFolder,
     describe_file,
-    sync,
-    write_durably,
 )
 from lightron_core.checkpoint.origin import CARRIED, Origin
+from lightron_core.checkpoint.places import sync, write_durably
 from lightron_core.checkpoint.state import Held, held_state, layout_of
 from lightron_core.checkpoint.storage import WEIGHTS, Piece, Pieces, write_pieces
 from lightron_core.checkpoint.tensor_files import write_safetensors
@@ -29,6 +29,8 @@ from lightron_core.engine.step import notify
 from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
 from lightron_core.model.base import Model
+from lightron_core.remote import is_url
+from lightron_core.run.run_folder import RunFolder
 from lightron_core.run.world import World
 from lightron_core.version import __version__
 
@@ -43,6 +45,7 @@ class Saver:
         about: dict[str, Any],
         model_files: dict[str, bytes],
         world: World,
+        folder: RunFolder,
     ) -> None:
         """`trainers` are the run's and any reference's. `about` goes into every manifest."""
         self._trainers, self._trainer, self.model_files = trainers, trainers[0], model_files
@@ -50,14 +53,16 @@ class Saver:
         self._last_carried: tuple[Path, dict[str, int]] | None = None
         self._config = self._trainer.ctx.config
         self._rank, self._watchdog = world.rank, world.watchdog
-        self._checkpoints = CheckpointFolder(self._config.output_dir)
+        self._checkpoints, self._folder = CheckpointFolder(self._config.output_dir), folder
+        self._place = self._checkpoints.place
         self._group = dist.new_group(backend="gloo", timeout=NEVER)  # apart from training's traffic
         self._worker = ThreadPoolExecutor(1, "lightron-checkpoint")
         self._thread = self._worker.submit(threading.current_thread).result()
         self._pending: Future[None] | None = None
         self._writers = self._choose_writers(self._all_gather(world.node))
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, cursors: Mapping[str, Any], spared: Collection[int] = ()) -> None:
+        """`cursors` are the streams' places. Pruning leaves the steps `spared` alone."""
         self.wait()
         notify(self._trainer.ctx.before_save, step)
         background = self._config.checkpoint.background
@@ -68,8 +73,18 @@ class Saver:
             for held in held_state(trainer)
             if held.writer == self._rank or held.piece.key.startswith(WEIGHTS)
         ]
-        updates = self._trainer.optimizer.updates
-        self._pending = self._worker.submit(self._save, step, updates, state)
+        options, optimizer = self._config.checkpoint, self._trainer.optimizer
+        progress = {
+            "step": step,
+            "updates": optimizer.updates,
+            "recent_norms": list(optimizer.recent_norms.norms),
+            "cursors": dict(cursors),
+            "permanent": bool(
+                options.keep_every and step % (options.keep_every * options.interval) == 0
+            ),
+        }
+        records = self._folder.records() if self._rank == 0 else {}
+        self._pending = self._worker.submit(self._save, progress, state, records, spared)
         if not background:
             self.wait()
 
@@ -87,6 +102,10 @@ class Saver:
     def close(self) -> None:
         self._worker.shutdown(wait=False)
 
+    def _uploading(self) -> AbstractContextManager[None]:
+        """An upload may take any time. It ends by itself if the store stays away."""
+        return self._watchdog.long_task() if is_url(self._config.output_dir) else nullcontext()
+
     def _all_gather(self, value: Any) -> list[Any]:
         values = [None] * self._group.size()
         dist.all_gather_object(values, value, self._group)
@@ -99,7 +118,8 @@ class Saver:
         verdict: list[Any] = [None]
         try:
             if self._rank == 0:
-                decide(values)
+                with self._uploading():
+                    decide(values)
         except (LightronError, OSError) as error:
             verdict = [str(error)]
         dist.broadcast_object_list(verdict, 0, self._group)
@@ -116,17 +136,28 @@ class Saver:
             writers.append(local[(len(local) - 1) % limit])
         return writers
 
-    def _save(self, step: int, updates: int, state: list[Held]) -> None:
-        folder = self._checkpoints.workplace(step)
+    def _save(
+        self,
+        progress: dict[str, Any],
+        state: list[Held],
+        records: dict[str, bytes],
+        spared: Collection[int],
+    ) -> None:
+        step = progress["step"]
+
+        def begin(reports: list[Any]) -> None:
+            _judge(reports)
+            self._folder.upload(records)
+            self._checkpoints.make_room(step)
+
         try:
-            self._on_first_rank(self._inspect(state), _judge)
+            self._on_first_rank(self._inspect(state), begin)
             self._write(step, {h.piece: h.tensor for h in state if h.writer == self._rank})
             state.clear()
-            files = {file.name: describe_file(file) for file in folder.glob(f"__{self._rank}_*")}
-            self._on_first_rank(files, partial(self._publish, step, updates))
+            self._on_first_rank(self._hand_in(step), partial(self._publish, progress, spared))
         except LightronError as error:
             if self._rank == 0:
-                shutil.rmtree(folder, ignore_errors=True)
+                shutil.rmtree(self._place.workplace(step), ignore_errors=True)
             self._all_gather(None)  # no rank may end the run before that is done
             raise LightronError(
                 f"the checkpoint of step {step} was not saved in {self._checkpoints.path}: "
@@ -161,26 +192,40 @@ class Saver:
             dist.send_object_list([list(own)], writer, self._group)
             for tag, tensor in enumerate(own.values(), 1):
                 sends.append(dist.isend(tensor.contiguous(), writer, self._group, tag))
-        write_pieces(
-            self._checkpoints.workplace(step), pieces, self._group, self._watchdog.note_work
-        )
+        write_pieces(self._place.workplace(step), pieces, self._group, self._watchdog.note_work)
         for send in filter(None, sends):
             send.wait()
 
-    def _publish(self, step: int, updates: int, written: list[dict[str, Any]]) -> None:
-        folder = self._checkpoints.workplace(step)
-        files = {name: facts for each in written for name, facts in each.items()}
+    def _hand_in(self, step: int) -> dict[str, Any] | str:
+        """The sizes and checksums of this rank's files, or what went wrong with them."""
+        try:
+            with self._uploading():
+                own = self._place.workplace(step).glob(f"__{self._rank}_*")
+                files = {file.name: describe_file(file) for file in own}
+                self._place.hand_in(step, list(files))
+        except OSError as error:
+            return f"rank {self._rank}: {error.strerror}"
+        return files
+
+    def _publish(
+        self, progress: dict[str, Any], spared: Collection[int], written: list[Any]
+    ) -> None:
+        if failures := [each for each in written if isinstance(each, str)]:
+            raise LightronError(failures[0])
+        step = progress["step"]
+        folder = self._place.workplace(step)
         for name, content in self.model_files.items():
             write_durably(folder / "model" / name, content)
-        for name in (".metadata", *(f"model/{name}" for name in self.model_files)):
-            files[name] = describe_file(folder / name)
+        names = ".metadata", *(f"model/{name}" for name in self.model_files)
+        files = {name: describe_file(folder / name) for name in names}
         if self._carried:
             files[CARRIED] = self._carry(folder / CARRIED)
+        self._place.hand_in(step, list(files))
+        files = {name: facts for each in (*written, files) for name, facts in each.items()}
         manifest = {
             "format": FORMAT,
             "lightron": __version__,
-            "step": step,
-            "updates": updates,
+            **progress,
             **self._about,
             "layout": layout_of(self._trainer),
             "config": self._config.model_dump(mode="json"),
@@ -188,9 +233,10 @@ class Saver:
             "files": files,
         }
         self._checkpoints.publish(step, manifest)
-        if self._carried:
+        if self._carried and not is_url(self._config.output_dir):
             self._last_carried = self._checkpoints.path / f"step-{step}" / CARRIED, files[CARRIED]
-        self._checkpoints.prune(self._config.checkpoint.keep)
+        with suppress(OSError, LightronError):  # this one is safe, and the next prunes again
+            self._checkpoints.prune(self._config.checkpoint.keep, spared)
 
     def _carry(self, path: Path) -> dict[str, int]:
         """What training does not use never changes, so later checkpoints link to the same file."""

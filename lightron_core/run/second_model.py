@@ -1,7 +1,6 @@
 """An objective's frozen second model: a reference or a teacher, under the run's own stack."""
 
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -16,6 +15,7 @@ from lightron_core.loading.build import build_model
 from lightron_core.loading.source import ModelSource, resolve_model
 from lightron_core.model.base import OBSERVED, Model
 from lightron_core.model.prediction import Prediction
+from lightron_core.remote import as_path
 
 
 def resolve_second(
@@ -27,7 +27,7 @@ def resolve_second(
         return None
     if wanted.name is None:
         only_adds = all(entry.declaration.added for entry in ctx.ledger if entry.trainable)
-        earlier = source.options.name and checkpoint_in(Path(source.options.name).expanduser())
+        earlier = source.options.name and checkpoint_in(as_path(source.options.name))
         has_trained_adapters = earlier and earlier.manifest["identity"]["plugins"]
         return None if only_adds and ctx.without_adapters and not has_trained_adapters else source
     try:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -11,9 +12,11 @@ from lightron_core.batches import Row
 from lightron_core.checkpoint.origin import Origin
 from lightron_core.checkpoint.state import restore
 from lightron_core.config import Config
+from lightron_core.config.course import Course, in_steps
 from lightron_core.config.schema import ModelOptions
-from lightron_core.data.corpus import Corpus, CorpusFacts, evaluation_sources, training_sources
+from lightron_core.data.corpus import Corpus, Cursors
 from lightron_core.data.feed import Rows
+from lightron_core.data.opening import CorpusFacts, evaluation_sources, training_sources
 from lightron_core.data.sources import pin_commits
 from lightron_core.engine.plugin import Plugin
 from lightron_core.engine.stack import Stack
@@ -45,7 +48,9 @@ _INCIDENTAL = {
 class Session:
     def __init__(self, world: World, config: Config, teacher: ModelOptions | None = None) -> None:
         """`teacher` stands in for the model that the objective names."""
-        self.world, self.config = world, config
+        config = in_steps(config)
+        self.world, self.config, self.course = world, config, Course(config)
+        self._cursors: dict[int, Cursors] = {}  # as they were once each recent step had been read
         self.console = Console(silent=world.rank > 0)
         world.watchdog.timeout = config.training.hang_timeout
         self._long_task = world.watchdog.long_task
@@ -55,7 +60,8 @@ class Session:
         stack = Stack(config.plugins)
         check_ranks_agree(world, "code", code_versions(stack))
         self._machines = math.ceil(world.size / world.local_size)
-        check_batch(config, self._machines, world.local_size)
+        for phase in self.course.configs:
+            check_batch(phase, self._machines, world.local_size)
 
         self._hub = hub_of_run(config)
         self.source = self._first_rank_first(lambda: resolve_run_model(config, self._hub))
@@ -92,7 +98,10 @@ class Session:
 
         def pin_all() -> None:
             evaluation = (("eval", source) for source in evaluation_sources(config))
-            for place, source in (*training_sources(config).items(), *evaluation):
+            phases = (
+                training_sources(each, n).items() for n, each in enumerate(self.course.configs)
+            )
+            for place, source in chain(*phases, evaluation):
                 pin_commits(source, place, self._hub)
 
         if config.dataset.is_given:
@@ -101,6 +110,7 @@ class Session:
             with self._long_task(), self.console.tokenising() as progress:
                 self._corpus = Corpus(config, self.source, progress)
         self.data = data = world.gather(self._corpus and self._corpus.facts)[0]
+        self.config = self.ctx.config = in_steps(config, data.epoch_rows)
         check_batch(config, self._machines, world.local_size, data.row_length)
         check_model(self.trainer, self.ctx.device, world.local_size, data.row_length)
         self.identity = self._identity()
@@ -112,8 +122,12 @@ class Session:
         warn, revised = self.console.warn, self.data.revised if self.data else []
         reader = find_checkpoint(self.world, self.config, self.identity, revised, warn, tidy)
         if reader is None:
+            self._explain_fresh_start()
             self.start_afresh()
             return 0
+        if self._corpus:
+            self._corpus.restore(reader.checkpoint.manifest.get("cursors", {}))
+            self._cursors[reader.checkpoint.manifest["step"]] = self._corpus.cursors()
         self.identity["model"] = reader.checkpoint.manifest["identity"]["model"]
         self.origin = Origin.of(reader.checkpoint) or self.origin
         with self._long_task():
@@ -124,6 +138,13 @@ class Session:
                 for note in restore(trainer, reader) if trainer in self.saved else ():
                     warn(note)
         return int(reader.checkpoint.manifest["step"])
+
+    def _explain_fresh_start(self) -> None:
+        if earlier := self._weights[self.trainer].earlier_run:
+            self.console.warn(
+                f"this run takes only the weights of {earlier.path}: the data starts over, and so "
+                "do the optimizer and the learning rate. `lightron branch` goes on with all of them"
+            )
 
     def start_afresh(self) -> None:
         with self._long_task():
@@ -153,12 +174,26 @@ class Session:
         return values
 
     def training_rows(self, step: int, read: Callable[[int], Row] | None = None) -> Rows:
-        size = self.config.training.global_batch_size
-        read = read or (lambda place: self._readable().training_row(place))
-        return [
-            list(map(read, part))
-            for part in self.trainer.deal(range((step - 1) * size, step * size))
-        ]
+        """This rank's micro-batches. `read` stands in for the data."""
+        places, size = self.course.rows(step), self.course.at(step).training.micro_batch_size
+        parts = self.trainer.deal(range(len(places)), size)
+        if read or not self._corpus:  # a rank that reads no data is dealt no rows
+            return [[read(places[n]) for n in part] if read else [] for part in parts]
+        order = self._corpus.by_lane(places)
+        rows = [[self._corpus.training_row(order[n]) for n in part] for part in parts]
+        self._cursors[step] = self._corpus.cursors()
+        self._cursors.pop(step - self.config.dataset.num_workers - 2, None)
+        return rows
+
+    def cursors_after(self, step: int) -> Cursors:
+        """All ranks call it. For each lane of a stream, the furthest that any has read it."""
+        if not self.course.has_stream:
+            return {}
+        # A program's own examples move no stream, so an earlier step's cursors still hold.
+        known = max((n for n in list(self._cursors) if n <= step), default=None)
+        everyone = self.world.gather({} if known is None else self._cursors[known])
+        cursors = (pair for theirs in everyone for pair in theirs.items())
+        return dict(sorted(cursors, key=lambda pair: pair[1].rows))
 
     def evaluation_rows(self, places: range) -> Rows:
         return [
@@ -186,6 +221,7 @@ class Session:
             "optimizer": config.optimizer.name,
             "teacher": next((w.fingerprint() for t, w in others if t not in self.saved), None),
             "dataset": data.identity if data else {},
+            "phases": data.phases if data else {},
             "training": config.training.model_dump(
                 include={"seed", "global_batch_size", "seq_length"}
             ),

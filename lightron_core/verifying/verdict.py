@@ -24,7 +24,7 @@ from lightron_core.verifying.shrinking import (
     shrink_teacher,
     without_dropout,
 )
-from lightron_core.verifying.trajectory import Trial
+from lightron_core.verifying.trajectory import STEPS, Trial
 
 _MOST_RANKS_UNASKED = 16
 
@@ -133,7 +133,14 @@ def _prepare(
     optimizer = {"learning_rate": 0.01, "lr_schedule": "constant", "warmup_steps": 0, "eps": 0.01}
     unscheduled = TrainingOptions().model_dump(include={"final_lr_ratio", "decay_fraction"})
     how = {"precision": precision, "device": "cuda" if config.training.device == "cuda" else "cpu"}
-    config = config.changed(training=optimizer | unscheduled | how, eval=None)
+    groups = [group.model_dump() for group in config.training.parameter_groups]
+    for group in groups:
+        if group["learning_rate"]:
+            group["learning_rate"] *= 0.01 / config.training.learning_rate
+    if config.phases:
+        notes.append("The batch is that of the first phase.")
+    changes = optimizer | unscheduled | how | {"parameter_groups": groups, "total_steps": STEPS}
+    config = config.changed(training=changes, eval=None, phases=[], checkpoint={"keep_best": False})
     config, dropouts = without_dropout(config, source)
     if dropouts:
         notes.append(

@@ -135,7 +135,7 @@ class Trace(Plugin):
         path = config.output_dir / "trace" / f"rank-{rank}.json"
         if self.options.timeline_steps:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"traceEvents": self._events}))
+            path.write_bytes(json.dumps({"traceEvents": self._events}).encode())
 
 
 def _summary(step: Step) -> str:

@@ -204,3 +204,16 @@ def test_mxfp4_is_read_as_transformers_reads_it(tmp_path):
         source[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     requantise(start, {"quant_method": "mxfp4"}, tensors)
     torch.testing.assert_close(first_weights(tmp_path, {"name": str(start), "config": {}}), source)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "text", ["tp 2, cp-ring 2, fsdp2 1", "cp-ulysses 2, pp 2", "ep 2, fsdp2 2, ddp 2"]
+)
+@pytest.mark.parametrize("family", FAMILIES.bundled())
+def test_three_stacks_take_each_family_through_all_seven_parallelisms(tmp_path, family, text):
+    own = FAMILIES.find(family).component.test_config
+    own = own.get("text_config", own)
+    if not {"num_experts", "num_local_experts", "n_routed_experts"} & set(own):
+        text = text.removeprefix("ep 2, ")
+    assert_equal_to_one_process(tiny_config(tmp_path, stack(text), family))

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from helpers import check_stack, stack
+from helpers import ALL_SEVEN, SEVEN, check_stack, stack
 
 from lightron_core import Engine
+from lightron_core.run.preflight import default_ranks
 from lightron_core.testing import assert_equal_to_one_process, check_optimizer, tiny_config
 
 
@@ -37,6 +38,19 @@ def test_it_takes_the_projections_and_leaves_the_rest_to_adamw(tmp_path):
 @pytest.mark.parametrize("text", ["tp 2, ep 2, fsdp2 2", "cp-ring 2, pp 2, fsdp2 1", "lora, ddp 3"])
 def test_it_equals_one_process(tmp_path, text):
     assert_equal_to_one_process(tiny_config(tmp_path, stack(text), optimizer="muon"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"{name} 2" + ", ddp 2" * (name == "ep") for name in SEVEN),
+        ALL_SEVEN,
+    ],
+)
+def test_under_each_parallelism_and_all_together(tmp_path, text):
+    config = tiny_config(tmp_path, stack(text), optimizer="muon", training={"hang_timeout": 900})
+    assert_equal_to_one_process(config, default_ranks(config))
 
 
 @pytest.mark.slow

@@ -3,15 +3,12 @@
 from itertools import combinations
 
 import pytest
-from helpers import SEVEN, stack
+from helpers import ALL_SEVEN, SEVEN, stack
 
 from lightron_core.testing import assert_equal_to_one_process, check_plugin, tiny_config
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble", "planted:backwards_in_reverse"]
 TRACED = {"compile": {"backend": "aot_eager"}}
-ALL_SEVEN = (
-    "tp: {size: 2, sequence_parallel: true}, cp-ulysses 2, cp-ring 2, ep 4, pp 2, fsdp2 2, ddp 2"
-)
 
 
 def verify(folder, text, family="qwen3_moe", precision="fp64", **changes):

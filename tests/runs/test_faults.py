@@ -24,6 +24,7 @@ from helpers import (
     run,
     stack,
     started,
+    train_until_killed,
     wait_for,
     write_config,
 )
@@ -291,21 +292,6 @@ def test_two_nodes_with_their_own_caches_survive_the_loss_of_one(tmp_path):
     assert "1 rank on" in (tmp_path / "0.log").read_text()
     train(unbroken := config.changed(output_dir=tmp_path / "unbroken"), 1)
     assert losses(config) == pytest.approx(losses(unbroken), rel=1e-9)
-
-
-def train_until_killed(world, config, victim, delay):
-    import threading
-
-    from lightron_core.engine.trainer import Trainer
-
-    def start_timer(*arguments, **named):
-        Trainer.start_step = start_step
-        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGKILL]).start()
-        return start_step(*arguments, **named)
-
-    if world.rank == victim:
-        start_step, Trainer.start_step = Trainer.start_step, start_timer
-    return loop.train(world, config)
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def test_users_text_stays_text(lightron, tmp_path):
         (["train", "c.yml"], "c.yml: there is no such file. Did you mean 'c.yaml'?"),
         (["train", "--config", "c.yaml"], "train has no --config. It is used as in"),
         (["train", "c.yaml", "--rank=2"], "Did you mean '--ranks'?"),
-        (["train", "c.yaml", "training.epochs=1"], "Did you mean 'total_steps'?"),
+        (["train", "c.yaml", "training.num_train_epochs=1"], "Did you mean 'epochs'?"),
         (["train", "c.yaml", "training.precision=fp16"], "Did you mean 'bf16'?"),
         (["train", "c.yaml", "plugins=[tp:{size:2}]"], "a space must follow the colon"),
         (["train", "c.yaml", "plugins=[ep]", "--ranks", 2], "(ep adds no ranks)"),

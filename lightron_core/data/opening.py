@@ -1,0 +1,239 @@
+"""Opens each phase's sources, at the turns that they have reached, and those for evaluation."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lightron_core.cache import digest
+from lightron_core.config import Config
+from lightron_core.config.course import Course
+from lightron_core.config.data import SourceOptions
+from lightron_core.data.in_place import TokenFileStore
+from lightron_core.data.order import Turns
+from lightron_core.data.packing import PackedRows, Packing
+from lightron_core.data.prepared import PreparedSource, checked_rows, describe, open_store
+from lightron_core.data.readers import FORMATS, PLAIN_TEXT, TOKEN_FILES, format_of
+from lightron_core.data.stream.source import StreamedSource
+from lightron_core.data.tokens import Progress
+from lightron_core.errors import LightronError
+from lightron_core.loading.source import ModelSource
+from lightron_core.model.objective import make_objective
+
+_CUT_PROMPTS = (
+    "`dataset.packing: concat` cuts examples at the end of each row, and so parts some answers "
+    "from their prompts. `whole` keeps them together"
+)
+
+
+@dataclass(frozen=True)
+class CorpusFacts:
+    """What ranks that read no data need to know of it."""
+
+    identity: dict[str, Any]
+    phases: dict[str, Any]
+    """The same for each later phase that changes what is computed, by its first step."""
+    is_text: bool
+    has_prompts: bool
+    is_chat: bool
+    revised: list[bool]
+    """For each source: whether release 0.1 may have made other token ids of it."""
+    row_length: float
+    """The mean number of tokens in a row."""
+    epoch_rows: int
+    eval_rows: dict[str, int]
+    """For each source, by its name."""
+    reads_in_training: bool
+    """Whether rows come from the data's own files, whose reading may fail."""
+    summary: list[str]
+    warnings: list[str]
+
+
+def training_sources(config: Config, phase: int = 0) -> dict[str, SourceOptions]:
+    """Each source by its place in the config. `config` has the values of `phase`."""
+    section = f"phases[{phase - 1}].dataset" if phase else "dataset"
+    if not config.dataset.mixture:
+        return {f"{section}.name": config.dataset.sources[0]}
+    return {f"{section}.mixture[{n}]": source for n, source in enumerate(config.dataset.sources)}
+
+
+def evaluation_sources(config: Config) -> list[SourceOptions]:
+    """Those that are read for evaluation alone."""
+    options, sources = config.eval, config.dataset.sources
+    if not options or options.holdout:
+        return []
+    changes = options.model_dump(include={"split", "max_samples"})
+    if options.name:
+        sources = sources[:1]
+        if options.name != sources[0].name:
+            changes |= {"name": options.name, "subset": None, "revision": None}
+            if (suffix := format_of(Path(str(options.name)))) in FORMATS:
+                changes |= {"token_dtype": None, "separator_id": None}
+            if suffix in {*FORMATS, *TOKEN_FILES} - set(PLAIN_TEXT):
+                changes["text_unit"] = "auto"
+    return [source.model_copy(update=changes) for source in sources]
+
+
+class OpenedData:
+    def __init__(self, config: Config, model: ModelSource, progress: Progress) -> None:
+        self._config, self._model, self._progress = config, model, progress
+        self._objective, self._course = make_objective(config), Course(config)
+        self.sources: dict[str, PreparedSource | StreamedSource] = {}
+        self.names: dict[str, str] = {}
+        self._origins: dict[str, str] = {}  # the key of what each choice of options last stood for
+        self.mixes: list[Turns] = []
+        self.packed: list[PackedRows] = []
+        self._found: list[dict[str, Any]] = []  # the facts of each source of each phase
+        self._summary: list[str] = []
+        self._warnings: list[str] = []
+        self._held_out = {_origin(source) for source in self._config.dataset.sources}
+        identities = [self._open_phase(0)]
+        self.training = list(self.packed)
+        identities += map(self._open_phase, range(1, len(self._course.configs)))
+        eval_rows = self._open_evaluation()
+        is_chat = any(facts["is_chat"] for facts in self._found)
+        if self._config.dataset.chat_template_kwargs and not is_chat:
+            self._warnings.append(
+                "dataset.chat_template_kwargs has no effect: no chat template is used"
+            )
+        self.facts = CorpusFacts(
+            identity=identities[0]["dataset"],
+            phases={
+                str(start): identity
+                for start, before, identity in zip(
+                    self._course.starts[1:], identities, identities[1:], strict=False
+                )
+                if identity != before
+            },
+            is_text=any(facts["is_text"] for facts in self._found),
+            has_prompts=any(facts["is_text"] and facts["has_labels"] for facts in self._found),
+            is_chat=is_chat,
+            revised=[
+                facts["revised"] for facts in self._found[: len(self._config.dataset.sources)]
+            ],
+            row_length=min((rows.facts["tokens"] / len(rows) for rows in self.training), default=1),
+            epoch_rows=sum(map(len, self.training)),
+            eval_rows=eval_rows,
+            reads_in_training=self._course.has_stream
+            or any(isinstance(r.store, TokenFileStore) for r in self.packed),
+            summary=self._summary,
+            warnings=list(dict.fromkeys(self._warnings)),
+        )
+
+    def _open_phase(self, phase: int) -> dict[str, Any]:
+        """Open its sources, each at the turn that it has reached. Returns what identifies it."""
+        config, first_row = self._course.configs[phase], self._course.first_rows[phase]
+        dataset, objective = config.dataset, self._objective
+        if dataset.cross_document and (objective.pairs or objective.fields):
+            raise LightronError("dataset.cross_document: this objective needs its examples apart.")
+        earlier = self.mixes[-1].turns_before(first_row) if self.mixes else Counter[str]()
+        keys: list[str] = []
+        for place, source in training_sources(config, phase).items():
+            keys.append(self._open_source(source, phase, place, keys, earlier))
+        total = sum(source.weight for source in dataset.sources)
+        weights = [source.weight for source in dataset.sources]
+        if not self.mixes or (self.mixes[-1].keys, self.mixes[-1].weights) != (keys, weights):
+            self.mixes.append(Turns(first_row, keys, weights, earlier))
+        identity = dataset.model_dump(include={"packing", "shuffle", "overlong", "cross_document"})
+        identity["tokens"] = [facts["content"] for facts in self._found[-len(keys) :]]
+        identity["weights"] = [weight / total for weight in weights]
+        identity["holdout"] = self._holdout
+        identity["streaming"] = dataset.streaming or None
+        sizes = config.training.model_dump(include={"global_batch_size", "seq_length"})
+        return {"dataset": identity, "training": sizes}
+
+    def _open_source(
+        self,
+        options: SourceOptions,
+        phase: int,
+        place: str,
+        others: list[str],
+        earlier: Counter[str],
+    ) -> str:
+        """Returns its key, which is the same in each phase that reads the same tokens."""
+        config, start = self._course.configs[phase], self._course.starts[phase]
+        dataset, objective, origin = config.dataset, self._objective, _origin(options)
+        packing = Packing.of(
+            config, objective.pairs, self._holdout if origin in self._held_out else 0.0
+        )
+        if dataset.streaming:
+            if packing.holdout:
+                raise LightronError(f"{place}: a stream would read what eval.holdout holds out.")
+            stream = StreamedSource(options, config, self._model, objective, place)
+            key = _key(stream.key, others)
+            kept = self.sources.setdefault(key, stream)
+            assert isinstance(kept, StreamedSource)
+            kept.use(earlier[key], packing, dataset.cross_document)
+            facts, description = stream.facts, stream.describe()
+        else:
+            store = open_store(options, config, self._model, objective, place, self._progress)
+            rows = checked_rows(store, packing, dataset.cross_document, options.name, place)
+            key = _key(store.facts["content"], others)
+            kept = self.sources.setdefault(
+                key, PreparedSource(config.training.seed, len(self.sources))
+            )
+            assert isinstance(kept, PreparedSource)
+            kept.use(earlier[key], rows, dataset.shuffle)
+            self.packed.append(rows)
+            facts, description = (
+                store.facts | {"has_labels": store.has_labels},
+                describe(rows, True),
+            )
+        self._found.append(facts)
+        self.names.setdefault(key, _name(options))
+        self._warnings += facts["warnings"]
+        if facts["is_text"] and facts["has_labels"] and packing.method == "concat":
+            self._warnings.append(_CUT_PROMPTS)
+        if self._origins.setdefault(origin, key) not in (key, *others):
+            self._warnings.append(
+                f"{place}: {options.name} is read another way from step {start}, and so starts over"
+            )
+        line = f"{options.name}: {description}"
+        if not phase or not any(known.endswith(line) for known in self._summary):
+            self._summary.append(f"from step {start:,}, {line}" if phase else line)
+        return key
+
+    @property
+    def _holdout(self) -> float:
+        return (self._config.eval and self._config.eval.holdout) or 0.0
+
+    def _open_evaluation(self) -> dict[str, int]:
+        """It keeps to the first phase's settings, so that all of a run's losses can be compared."""
+        config, most = self._config, self._config.eval.max_samples if self._config.eval else None
+        packing = replace(
+            Packing.of(config, self._objective.pairs, self._holdout), max_samples=most
+        )
+        sources: list[Any] = evaluation_sources(config)
+        stores = [
+            open_store(s, config, self._model, self._objective, "eval", self._progress)
+            for s in sources
+        ]
+        if self._holdout:
+            sources, stores = config.dataset.sources, [rows.store for rows in self.training]
+            packing = replace(packing, takes_held_out=True)
+        self.evaluation: list[PackedRows] = []
+        counts: dict[str, int] = {}
+        for source, store in zip(sources, stores, strict=True):
+            place = "eval.holdout" if self._holdout else "eval"
+            rows = checked_rows(store, packing, config.dataset.cross_document, source.name, place)
+            self.evaluation.append(rows)
+            self.packed.append(rows)
+            self._warnings += store.facts["warnings"]
+            self._summary.append(f"evaluation on {source.name}: {describe(rows, False)}")
+            name = _name(source)
+            counts[f"{name} ({len(counts)})" if name in counts else name] = len(rows)
+        return counts
+
+
+def _origin(source: SourceOptions) -> str:
+    return digest(source.model_dump(exclude={"weight"}))
+
+
+def _name(source: SourceOptions) -> str:
+    names = source.name if isinstance(source.name, list) else [str(source.name)]
+    return "+".join(names) + (f":{source.subset}" if source.subset else "")
+
+
+def _key(content: str, others: list[str]) -> str:
+    """A mixture that lists the same data twice has two sources."""
+    return f"{content}.{sum(other.startswith(content) for other in others)}"
