@@ -1,15 +1,22 @@
 """Each pipeline schedule's picture, and its idle share from its actions against the formula."""
 
-from lightron_plugins.pp.schedules import SCHEDULES
+from lightron_plugins.pp.schedules import SCHEDULES, V_SHAPED
 from lightron_plugins.pp.timeline import DURATION, idle_share, start_times
 
 # The bubble, in micro-batches, is (ranks - 1) divided by this.
-_DIVISORS = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zero-bubble": 3}
+_DIVISORS = {
+    "gpipe": 1,
+    "1f1b": 1,
+    "interleaved": 2,
+    "zero-bubble": 3,
+    "zero-bubble-v": 6,
+    "dualpipe-v": 6,
+}
 _LETTERS = {"F": "12345678", "B": "abcdefgh", "I": "abcdefgh", "W": "ABCDEFGH"}
 
 
 def picture(name: str, ranks: int = 4, micro_batches: int = 8) -> str:
-    per_rank = 2 if name == "interleaved" else 1
+    per_rank = 2 if name in ("interleaved", *V_SHAPED) else 1
     stages, width = ranks * per_rank, 2 // per_rank
     plans = SCHEDULES[name](ranks, stages, micro_batches)
     starts, bubble = start_times(plans, stages), (ranks - 1) / _DIVISORS[name]

@@ -81,7 +81,7 @@ def table(options: type[Options]) -> str:
             )
             choices = options.model_json_schema()["properties"][key].get("enum", [])
             listed = f" One of {', '.join(f'`{each}`' for each in choices)}." * bool(choices)
-            rows.append(f"| `{key}` | {default} | {field.description}{listed} |")
+            rows.append(f"| `{key}` | {default} | {' '.join(field.description.split())}{listed} |")
     return "\n".join(rows) + "\n" if rows[2:] else "It has no options.\n"
 
 

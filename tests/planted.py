@@ -161,6 +161,23 @@ class NcclRules(Plugin):
         return Handle(finish)
 
 
+class SynchronisingDevice(NcclRules):
+    """Before each pass it waits for all that it has begun, as a GPU does when it frees memory."""
+
+    @hookimpl(wrapper=True)
+    def schedule_step(self, step):
+        def synchronised(run):
+            def action(*arguments):
+                for stream in self.streams.values():
+                    stream.submit(lambda: None).result()
+                return run(*arguments)
+
+            return action
+
+        step.forward, step.backward = synchronised(step.forward), synchronised(step.backward)
+        return (yield)
+
+
 class ExtraFields(Plugin):
     """Adds fields before any cut, and checks them in the model. It must come last in a stack."""
 

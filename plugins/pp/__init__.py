@@ -4,7 +4,8 @@ The model is cut into stages, which hand on activations ([rows, length, hidden])
 their gradients going back. A tied embedding lives on the first rank and the last, and the ledger
 has those two sum its gradient.
 
-schedules.py says who does what in which order, timeline.py checks that, executor.py does it.
+schedules.py says who does what in which order, and timeline.py checks that. transfers.py adds when
+each receive is posted. executor.py then does it, over the links of links.py.
 """
 
 from collections.abc import Collection
@@ -27,14 +28,18 @@ from lightron_core import (
     import_object,
     suggest,
 )
-from lightron_plugins.pp.executor import Executor, make_links
-from lightron_plugins.pp.schedules import SCHEDULES, Action, Schedule
+from lightron_plugins.pp.executor import Executor
+from lightron_plugins.pp.links import make_links
+from lightron_plugins.pp.schedules import SCHEDULES, V_SHAPED, Action, Schedule, v_placement
 from lightron_plugins.pp.timeline import Plans, check_complete, idle_share
+from lightron_plugins.pp.transfers import Turn, check_transfers, with_receives
 
 
 class PpOptions(AxisOptions):
     schedule: str = "1f1b"
-    """`gpipe`, `1f1b`, `interleaved`, `zero-bubble`, or your own as `module:function`."""
+    """`gpipe`, `1f1b`, `interleaved`, `zero-bubble`, `zero-bubble-v`, `dualpipe-v`, or your own
+    as `module:function`.
+    """
     stages_per_rank: PositiveInt | None = None
     """For `interleaved`, where it is 2 by default, and for your own schedule."""
     placement: list[NonNegativeInt] | None = None
@@ -75,6 +80,7 @@ class PipelineParallel(Plugin):
         self._keep_own_modules(ctx, model)
 
         self._plans: dict[int, Plans] = {}
+        self._programs: dict[tuple[int, bool], list[list[Turn]]] = {}
         plans = self._checked_plans(ctx.count_micro_batches(ctx.config.training.global_batch_size))
         ctx.facts["layers a stage"] = " ".join(map(str, split))
         ctx.facts["pipeline idle share"] = ctx.idle_share = idle_share(plans, len(split))
@@ -83,14 +89,26 @@ class PipelineParallel(Plugin):
     def schedule_step(self, ctx: Context, step: Step) -> bool:
         while self._unconnected:  # in the order of their making, which all ranks share
             self._unconnected.pop(0).connect(ctx.device)
-        plans = self._checked_plans(len(step.batches))
-        if not step.training:
-            plans = [[action for action in plan if action.kind == "F"] for plan in plans]
-        Executor(plans, self._rank, self._chunks, self._links, ctx.device).run(step)
+        programs = self._programs_for(len(step.batches), step.training)
+        Executor(programs, self._rank, self._chunks, self._links, ctx.device).run(step)
         return True
+
+    def _programs_for(self, micro_batches: int, training: bool) -> list[list[Turn]]:
+        if (micro_batches, training) not in self._programs:
+            plans = self._checked_plans(micro_batches)
+            if not training:
+                plans = [[action for action in plan if action.kind == "F"] for plan in plans]
+            programs = with_receives(plans, len(self._chunks))
+            check_transfers(programs, len(self._chunks))
+            self._programs[micro_batches, training] = programs
+        return self._programs[micro_batches, training]
 
     def _choose_schedule(self) -> tuple[Schedule, int]:
         name, per_rank = self.options.schedule, self.options.stages_per_rank
+        if name in V_SHAPED:
+            if per_rank not in (None, 2):
+                raise self.error(f"{name} has two stages a rank. Leave out `stages_per_rank`.")
+            return V_SHAPED[name], 2
         if name in SCHEDULES and name != "interleaved" and per_rank not in (None, 1):
             raise self.error(f"{name} has one stage a rank. For more, use `schedule: interleaved`.")
         if self._ranks == 1 and per_rank not in (None, 1):
@@ -107,6 +125,8 @@ class PipelineParallel(Plugin):
 
     def _place_stages(self, per_rank: int) -> list[int]:
         placement = self.options.placement
+        if placement is None and self.options.schedule in V_SHAPED:
+            return v_placement(self._ranks)
         if placement is None:
             return list(range(self._ranks)) * per_rank
         if self.options.schedule in SCHEDULES or self.options.stages_per_rank:

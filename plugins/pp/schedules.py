@@ -1,9 +1,10 @@
 """Pipeline schedules as data: for each rank, the list of what it does, in order.
 
 A schedule is a function of (ranks, stages, micro_batches). Stage s runs on rank s % ranks, unless
-the config gives a `placement`.
+the schedule is shaped like a V or the config gives a `placement`.
 """
 
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,17 +22,6 @@ class Action(NamedTuple):
 Schedule = Callable[[int, int, int], Sequence[Sequence[tuple[str, int, int]]]]
 
 
-def _alternate(forwards: list[Action], backwards: list[Action], warm_up: int) -> list[Action]:
-    """Some forwards, then one of each in turn, then the backwards that are left."""
-    later = forwards[warm_up:]
-    steady = [action for pair in zip(later, backwards, strict=False) for action in pair]
-    return forwards[:warm_up] + steady + backwards[len(later) :]
-
-
-def _each(kind: str, stage: int, micro_batches: int) -> list[Action]:
-    return [Action(kind, stage, index) for index in range(micro_batches)]
-
-
 def gpipe(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
     """All forwards, then all backwards. It holds the activations of every micro-batch."""
     return [_each("F", r, micro_batches) + _each("B", r, micro_batches) for r in range(ranks)]
@@ -39,10 +29,25 @@ def gpipe(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
 
 def one_f_one_b(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
     """As idle as gpipe, but a rank holds at most as many micro-batches as there are stages."""
-    return [
-        _alternate(_each("F", r, micro_batches), _each("B", r, micro_batches), ranks - 1 - r)
-        for r in range(ranks)
-    ]
+    plans = []
+    for rank in range(ranks):
+        forwards, backwards = _each("F", rank, micro_batches), _each("B", rank, micro_batches)
+        # A rank runs ahead by one forward for each stage after it.
+        plans.append(_three_phases(forwards, backwards, ahead=ranks - 1 - rank))
+    return plans
+
+
+def _three_phases(forwards: list[Action], backwards: list[Action], ahead: int) -> list[Action]:
+    warm_up, later = forwards[:ahead], forwards[ahead:]
+    steady = []
+    for forward, backward in zip(later, backwards, strict=False):
+        steady += [forward, backward]
+    cool_down = backwards[len(later) :]
+    return warm_up + steady + cool_down
+
+
+def _each(kind: str, stage: int, micro_batches: int) -> list[Action]:
+    return [Action(kind, stage, index) for index in range(micro_batches)]
 
 
 def interleaved(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
@@ -57,8 +62,8 @@ def interleaved(ranks: int, stages: int, micro_batches: int) -> list[list[Action
         own = range(rank, stages, ranks)
         forwards = [Action("F", s, i) for batch in rounds for s in own for i in batch]
         backwards = [Action("B", s, i) for batch in rounds for s in reversed(own) for i in batch]
-        warm_up = (len(own) - 1) * max(map(len, rounds)) + 2 * (ranks - 1 - rank)
-        plans.append(_alternate(forwards, backwards, warm_up))
+        ahead = (len(own) - 1) * max(map(len, rounds)) + 2 * (ranks - 1 - rank)
+        plans.append(_three_phases(forwards, backwards, ahead))
     return plans
 
 
@@ -68,16 +73,96 @@ def zero_bubble(ranks: int, stages: int, micro_batches: int) -> list[list[Action
     for rank, plan in enumerate(one_f_one_b(ranks, stages, micro_batches)):
         actions, weights = [], _each("W", rank, micro_batches)
         for action in plan:
-            actions.append(action._replace(kind="I") if action.kind == "B" else action)
-            if action.kind == "B" and action.micro_batch >= rank:
+            if action.kind == "F":
+                actions.append(action)
+                continue
+            actions.append(action._replace(kind="I"))
+            if action.micro_batch >= rank:
                 actions.append(weights.pop(0))
         plans.append(actions + weights)
     return plans
 
 
+def v_placement(ranks: int) -> list[int]:
+    """The stages go down the ranks and up again. So the first rank has the embedding and the head,
+    and the rank that holds its first stage's activations longest holds its second's shortest.
+    """
+    return [*range(ranks), *reversed(range(ranks))]
+
+
+class _VPlan:
+    """One rank's actions. `F1` is the next forward of its stage on the way down, `F2` of that on
+    the way up, and so on. `W` is the oldest weight gradient that is still postponed.
+    """
+
+    def __init__(self, rank: int, ranks: int, micro_batches: int) -> None:
+        self.actions: list[Action] = []
+        self._stages = {"1": rank, "2": 2 * ranks - 1 - rank}
+        self._micro_batches = micro_batches
+        self._done: Counter[tuple[bool, int]] = Counter()
+        self._postponed: deque[Action] = deque()
+
+    def repeat(self, times: int, words: str) -> None:
+        for word in words.split() * times:
+            action = self._postponed.popleft() if word == "W" else self._next(*word)
+            if action.micro_batch < self._micro_batches:  # a short step leaves out the last ones
+                self.actions.append(action)
+
+    def _next(self, kind: str, which: str) -> Action:
+        stage = self._stages[which]
+        action = Action(kind, stage, self._done[kind == "F", stage])
+        self._done[kind == "F", stage] += 1
+        if kind == "I":
+            self._postponed.append(action._replace(kind="W"))
+        return action
+
+
+def zero_bubble_v(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
+    """ZB-V (Qi et al., 2024): in 1f1b's memory, no rank is idle once it has begun."""
+    count, plans = max(micro_batches, 2 * ranks - 1), []
+    for rank in range(ranks):
+        plan, below = _VPlan(rank, ranks, micro_batches), ranks - rank
+        # Warm up: forwards, until the first micro-batch has been down, up, and down again.
+        plan.repeat(2 * below - 1, "F1")
+        plan.repeat(rank, "F2 F1")
+        plan.repeat(below, "F2 I2 W")
+        # Steady: each stage in turn does a forward and a backward.
+        plan.repeat(count - (2 * below - 1) - rank, "F1 I1 W F2 I2 W")
+        plan.repeat(below - 1, "I1 W F2 I2 W")
+        # Cool down: input gradients first, since other ranks wait for them.
+        plan.repeat(rank, "I1 I2")
+        plan.repeat(below, "I1 W")
+        plan.repeat(2 * rank, "W")
+        plans.append(plan.actions)
+    return plans
+
+
+def dualpipe_v(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
+    """DeepSeek's DualPipe, folded into a V. It splits backward only at a step's two ends."""
+    count, plans = max(micro_batches, 2 * ranks), []
+    for rank in range(ranks):
+        plan, after = _VPlan(rank, ranks, micro_batches), ranks - 1 - rank
+        # Warm up.
+        plan.repeat(2 * after, "F1")
+        plan.repeat(rank + 1, "F1 F2")
+        plan.repeat(after, "I2 W F2")
+        # Steady: each forward of one stage stands beside a backward of the other.
+        plan.repeat(count - 2 * ranks + rank + 1, "F1 B2 F2 B1")
+        plan.repeat(after, "B2 F2 B1")
+        # Cool down: the second half of these backwards postpone their weight gradients.
+        for turn in range(2 * (rank + 1)):
+            plan.repeat(1, ("B" if turn <= rank else "I") + ("1" if turn % 2 else "2"))
+        plan.repeat(after, "W I1")
+        plan.repeat(rank + 1, "W")
+        plans.append(plan.actions)
+    return plans
+
+
+V_SHAPED: dict[str, Schedule] = {"zero-bubble-v": zero_bubble_v, "dualpipe-v": dualpipe_v}
 SCHEDULES: dict[str, Schedule] = {
     "gpipe": gpipe,
     "1f1b": one_f_one_b,
     "interleaved": interleaved,
     "zero-bubble": zero_bubble,
+    **V_SHAPED,
 }

@@ -1,8 +1,6 @@
 """Checks a schedule by playing it through on paper, which also shows how long ranks stand idle.
 
-The executor gives each direction between two neighbours a group of its own, never blocks on a
-send, and receives in the order of sending. Under NCCL's rules (in order, no tags, no buffering)
-a schedule can then only hang if its actions wait for each other in a circle, which shows here.
+The same timeline says when each receive is posted (transfers.py).
 """
 
 from collections import Counter

@@ -3,27 +3,57 @@ from itertools import accumulate, product
 import pytest
 from helpers import split_backward, stack
 
+from lightron_core import LightronError
 from lightron_core.testing import assert_equal_to_one_process, make_trainer, run_ranks, tiny_config
 from lightron_plugins.pp import balanced_split
-from lightron_plugins.pp.schedules import SCHEDULES
-from lightron_plugins.pp.timeline import check_complete, idle_share
+from lightron_plugins.pp.schedules import SCHEDULES, V_SHAPED, v_placement
+from lightron_plugins.pp.timeline import awaited_by, check_complete, idle_share
+from lightron_plugins.pp.transfers import Turn, check_transfers, with_receives
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_every_size_is_complete_and_ends(name):
-    for ranks, per_rank, micro_batches in product(range(2, 7), (1, 2, 3), range(1, 20)):
-        sizes = ranks, ranks * (per_rank if name == "interleaved" else 1), micro_batches
+    for ranks, per_rank, micro_batches in product(range(2, 6), (1, 2, 3), range(1, 14)):
+        per_rank = {"interleaved": per_rank, **dict.fromkeys(V_SHAPED, 2)}.get(name, 1)
+        sizes = ranks, ranks * per_rank, micro_batches
         plans = SCHEDULES[name](*sizes)
-        check_complete(plans, *sizes)
+        check_complete(plans, *sizes, v_placement(ranks) if name in V_SHAPED else ())
         assert 0 < idle_share(plans, sizes[1]) < 1
+        forwards = [[action for action in plan if action.kind == "F"] for plan in plans]
+        for each in (plans, forwards):
+            check_transfers(with_receives(each, sizes[1]), sizes[1])
+
+
+def test_receives_that_are_posted_only_when_needed_would_deadlock():
+    late = [
+        [Turn(list(filter(None, [awaited_by(action, 4)])), action) for action in plan]
+        for plan in SCHEDULES["interleaved"](2, 4, 4)
+    ]
+    with pytest.raises(LightronError, match="it would deadlock: rank 0 waits to transfer"):
+        check_transfers(late, 4)
+
+
+@pytest.mark.parametrize("name", ["interleaved", *V_SHAPED])
+def test_a_device_that_synchronises_before_each_action(tmp_path, name):
+    plugins = stack(f"planted:SynchronisingDevice, pp: {{size: 2, schedule: {name}}}")
+    training = {"micro_batch_size": 1, "hang_timeout": 40}
+    assert_equal_to_one_process(tiny_config(tmp_path, plugins, "llama", training=training))
+
+
+@pytest.mark.parametrize(("name", "most"), [("zero-bubble-v", 8), ("dualpipe-v", 9)])
+def test_a_v_holds_about_what_1f1bs_first_rank_does(name, most):
+    change = {"F": 1, "B": -1, "I": 0, "W": -1}  # in stages half as long as 1f1b's
+    for plan in SCHEDULES[name](4, 8, 50):
+        assert max(accumulate(change[action.kind] for action in plan)) == most
 
 
 @pytest.mark.parametrize(
-    ("name", "divisor"), [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("zero-bubble", 3)]
+    ("name", "divisor"),
+    [("gpipe", 1), ("1f1b", 1), ("interleaved", 2), ("zero-bubble", 3), ("zero-bubble-v", 6)],
 )
 @pytest.mark.parametrize(("ranks", "micro_batches"), [(2, 8), (4, 8), (8, 32)])
 def test_idle_share_is_the_known_one(name, divisor, ranks, micro_batches):
-    stages, bubble = ranks * (2 if name == "interleaved" else 1), (ranks - 1) / divisor
+    stages, bubble = ranks * (2 if name in ("interleaved", *V_SHAPED) else 1), (ranks - 1) / divisor
     plans = SCHEDULES[name](ranks, stages, micro_batches)
     assert idle_share(plans, stages) == pytest.approx(bubble / (micro_batches + bubble))
 

@@ -7,7 +7,15 @@ from helpers import ALL_SEVEN, SEVEN, stack
 
 from lightron_core.testing import assert_equal_to_one_process, check_plugin, tiny_config
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero-bubble", "planted:backwards_in_reverse"]
+SCHEDULES = [
+    "gpipe",
+    "1f1b",
+    "interleaved",
+    "zero-bubble",
+    "zero-bubble-v",
+    "dualpipe-v",
+    "planted:backwards_in_reverse",
+]
 TRACED = {"compile": {"backend": "aot_eager"}}
 
 
