@@ -29,6 +29,7 @@ docs: $(DEV)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/race.py --compiled-peers
+	$(BIN)/python benchmarks/slow_link.py
 
 gpu-check: $(DEV)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no GPU here.')"

@@ -74,7 +74,7 @@ def _deepspeed(model: Any, batches: list[torch.Tensor]) -> Step:
     return run
 
 
-def peer(work: Workload, kind: str, compiled: bool) -> Step:
+def peer(work: Workload, kind: str, compiled: bool, weights: str) -> Step:
     import transformers
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import loss_parallel
@@ -82,8 +82,13 @@ def peer(work: Workload, kind: str, compiled: bool) -> Step:
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**work.model)
-    with torch.device(work.device):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    if weights:
+        model = transformers.AutoModelForCausalLM.from_pretrained(weights).train()
+    else:
+        with torch.device(work.device):
+            model = transformers.AutoModelForCausalLM.from_config(config)
     rows = torch.tensor(work.examples(), device=work.device)
     own = rows if kind == "tp" else rows.chunk(work.ranks)[dist.get_rank()]
     batches = list(own.split(work.micro_batch))
@@ -127,9 +132,13 @@ def peer(work: Workload, kind: str, compiled: bool) -> Step:
     return run
 
 
-def main(workload: str, kind: str, argument: str) -> None:
+def main(workload: str, kind: str, argument: str, weights: str = "") -> None:
     work = WORKLOADS[workload]
-    run = lightron(argument) if kind == "lightron" else peer(work, kind, argument == "compiled")
+    run = (
+        lightron(argument)
+        if kind == "lightron"
+        else peer(work, kind, argument == "compiled", weights)
+    )
     for number, _ in enumerate(sys.stdin, 1):
         start = time.perf_counter()
         run(number)

@@ -1,7 +1,8 @@
 """Lightron against its peers: python benchmarks/race.py [RACE ...] [--steps N] [--compiled-peers]
 
 A shared machine drifts, so all contenders of a race stay alive and take turns, one step each. A
-ratio is the median over those turns, against the fastest of the peers.
+ratio is the median over those turns, against the fastest of the peers, with the middle half of
+the turns' ratios after it. On the CPU, all start from the same pretrained weights.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 import torch
 import transformers
@@ -44,19 +45,19 @@ class Race:
     stacks: list[str]
 
 
-GATHERED = "fsdp2: {reshard_after_forward: false, reshard_after_backward: false}"
 RACES = {
     "ddp": Race("S", ["ddp", "deepspeed"], ["ddp", "shm, ddp"]),
-    "fsdp2": Race("S", ["fsdp2"], ["shm, fsdp2", f"shm, {GATHERED}"]),
-    "tp": Race("S", ["tp"], ["shm, tp"]),
-    "experts": Race("M", ["ddp"], ["shm, ddp", "shm, ep, ddp"]),
-    "large": Race("L", ["fsdp2"], ["shm, fsdp2"]),
-    "gemma": Race("Gemma", ["ddp"], ["shm, ddp"]),
-    "deepseek": Race("DeepSeek", ["ddp"], ["shm, ddp"]),
-    "qwen": Race("Qwen", ["ddp"], ["shm, ddp"]),
-    "context": Race("S", [], ["shm, ddp", "shm, cp-ulysses", "shm, cp-ring"]),
-    "pipeline": Race("S1", [], ["shm, ddp", "pp", "pp: {schedule: zero-bubble}"]),
+    "fsdp2": Race("S", ["fsdp2"], ["fsdp2", "shm, fsdp2"]),
+    "tp": Race("S", ["tp"], ["tp", "shm, tp"]),
+    "experts": Race("M", ["ddp"], ["ddp", "ep, ddp"]),
+    "large": Race("L", ["fsdp2"], ["fsdp2"]),
+    "gemma": Race("Gemma", ["ddp"], ["ddp"]),
+    "deepseek": Race("DeepSeek", ["ddp"], ["ddp"]),
+    "qwen": Race("Qwen", ["ddp"], ["ddp"]),
+    "context": Race("S", [], ["ddp", "cp-ulysses", "cp-ring"]),
+    "pipeline": Race("S1", [], ["ddp", "pp", "pp: {schedule: zero-bubble}"]),
     "gpu": Race("1B", ["alone"], ["", "compile"]),
+    "gpu-fp8": Race("8B-wide", [], ["compile", "compile, fp8"]),
 }
 
 
@@ -93,7 +94,10 @@ class Contender:
         self.memory = max(memories)
 
 
-def run(race: Race, steps: int, compiled_peers: bool, folder: Path) -> None:
+def run(
+    race: Race, steps: int, compiled_peers: bool, folder: Path
+) -> dict[str, tuple[float, float]]:
+    """Prints a row for each contender. Returns its tokens a second and its share of the peak."""
     work = WORKLOADS[race.workload]
     device = torch.device(work.device)
     dtype = torch.bfloat16 if work.device == "cuda" else torch.float32
@@ -105,9 +109,10 @@ def run(race: Race, steps: int, compiled_peers: bool, folder: Path) -> None:
         if mode == "eager" or kind not in EAGER_ONLY
         if kind != "deepspeed" or importlib.util.find_spec("deepspeed")
     }
-    rivals = len(entries) or 1
+    rivals, weights = len(entries) or 1, work.save_weights(folder)
+    entries = {name: [*arguments, weights] for name, arguments in entries.items()}
     for number, plugins in enumerate(race.stacks):
-        config = work.config(folder, plugins)
+        config = work.config(folder, plugins, weights)
         (path := folder / f"{number}.json").write_text(config.model_dump_json())
         entries[f"`[{plugins}]`"] = ["lightron", str(path)]
 
@@ -127,24 +132,32 @@ def run(race: Race, steps: int, compiled_peers: bool, folder: Path) -> None:
     alone = config.changed(plugins=[])
     flops = dry_run(alone, resolve_model(config.model), 1).model.flops_per_token(work.length)
     best = min(contenders[:rivals], key=lambda each: median(each.seconds[WARM_UP:]))
+    results = {}
     for each in contenders:
         speed = work.rows * work.length / median(each.seconds[WARM_UP:])
-        turns = list(zip(best.seconds, each.seconds, strict=True))[WARM_UP:]
-        ratio = median(theirs / own for theirs, own in turns)
+        results[each.name] = speed, share = speed, speed * flops / median(rates)
         print(
-            f"| {race.workload} | {each.name} | {speed:,.0f} | {ratio:.2f}x | "
+            f"| {race.workload} | {each.name} | {speed:,.0f} | "
+            f"{ratio(best.seconds, each.seconds)} | "
             f"{each.memory / 2**20:,.0f} | {each.memory / best.memory:.2f}x | "
-            f"{speed * flops / median(rates):.0%} of {median(rates) / 1e9:,.0f} |",
+            f"{share:.0%} of {median(rates) / 1e9:,.0f} |",
             flush=True,
         )
+    return results
+
+
+def ratio(numerators: list[float], denominators: list[float]) -> str:
+    turns = list(zip(numerators, denominators, strict=True))[WARM_UP:]
+    low, middle, high = quantiles([a / b for a, b in turns], method="inclusive")
+    return f"{middle:.2f}x ({low:.2f} to {high:.2f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "races", nargs="*", help=f"among {', '.join(RACES)}; by default all but gpu"
+        "races", nargs="*", help=f"among {', '.join(RACES)}; by default those of the CPU"
     )
-    parser.add_argument("--steps", type=int, default=5, help="timed, after the warm-up")
+    parser.add_argument("--steps", type=int, default=9, help="timed, after the warm-up")
     parser.add_argument("--compiled-peers", action="store_true", help="race them compiled too")
     arguments = parser.parse_args()
     if unknown := set(arguments.races) - set(RACES):
@@ -153,7 +166,7 @@ def main() -> None:
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n")
     print("| work | contender | tokens/s | ratio | peak MiB a rank | ratio | of matmul GFLOP/s |")
     print("| --- " * 7 + "|")
-    for name in arguments.races or [name for name in RACES if name != "gpu"]:
+    for name in arguments.races or [name for name in RACES if "gpu" not in name]:
         with tempfile.TemporaryDirectory() as folder:
             run(RACES[name], arguments.steps, arguments.compiled_peers, Path(folder))
 

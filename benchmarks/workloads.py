@@ -7,6 +7,8 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
 import yaml
 
 from lightron_core.config import Config, parse_config
@@ -27,7 +29,17 @@ class Workload:
         rng, vocab = random.Random(0), self.model["vocab_size"]
         return [[rng.randrange(vocab) for _ in range(self.length)] for _ in range(self.rows)]
 
-    def config(self, folder: Path, plugins: str) -> Config:
+    def save_weights(self, folder: Path) -> str:
+        """A folder with random weights for all contenders, or "" if each makes its own."""
+        if self.device != "cpu":
+            return ""
+        torch.manual_seed(0)
+        transformers.logging.disable_progress_bar()
+        config = transformers.AutoConfig.for_model(**self.model)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+        return str(folder / "model")
+
+    def config(self, folder: Path, plugins: str, weights: str = "") -> Config:
         data = folder / "data.jsonl"
         borders = list(pairwise(accumulate(self.documents or [self.length], initial=0)))
         documents = [ids[start:stop] for ids in self.examples() for start, stop in borders]
@@ -43,7 +55,7 @@ class Workload:
             {
                 "output_dir": folder / "run",
                 "plugins": yaml.safe_load(f"[{plugins}]"),
-                "model": {"config": self.model},
+                "model": {"name": weights} if weights else {"config": self.model},
                 "dataset": {"name": str(data), **packing},
                 "training": training,
             }
@@ -105,4 +117,5 @@ WORKLOADS = {
     # The sizes of SmolLM2-135M.
     "L": Workload(llama(49152, 576, 1536, 30, 9, 3, tied=True), rows=4, micro_batch=1),
     "1B": Workload(llama(128256, 2048, 8192, 16, 32, 8, tied=True), 16, 4, 2048, 1, "cuda"),
+    "8B-wide": Workload(llama(32000, 4096, 14336, 4, 32, 8, tied=False), 8, 2, 4096, 1, "cuda"),
 }

@@ -6,12 +6,18 @@ from lightron_core.commands import Trained, evaluate, export, train, verify
 from lightron_core.config import Config, parse_config
 from lightron_core.config.options import Options
 from lightron_core.engine.collectives import (
+    InFlight,
     all_gather,
     all_reduce,
     all_to_all,
     copy_to,
     redistribute,
     reduce_scatter,
+    start_all_gather,
+    start_all_reduce,
+    start_all_to_all,
+    start_copy_to,
+    start_reduce_scatter,
 )
 from lightron_core.engine.context import Context
 from lightron_core.engine.discovery import import_object
@@ -86,6 +92,7 @@ __all__ = [
     "Group",
     "Handle",
     "Head",
+    "InFlight",
     "Init",
     "Join",
     "Layer",
@@ -156,6 +163,11 @@ __all__ = [
     "rotate",
     "send_shapes",
     "sinks_gradient",
+    "start_all_gather",
+    "start_all_reduce",
+    "start_all_to_all",
+    "start_copy_to",
+    "start_reduce_scatter",
     "suggest",
     "train",
     "verify",

@@ -1,7 +1,13 @@
-"""Differentiable collectives. Each is one of a pair, and its backward pass is the other."""
+"""Differentiable collectives. Each is one of a pair, and its backward pass is the other.
+
+Each has a `start_` form, which returns at once. What is computed before its `wait` runs beside the
+transfer, and backward mirrors that: there the transfer starts at the `wait`, and ends at the start.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,85 +17,125 @@ from lightron_core.engine.group import Group
 from lightron_core.engine.layout import even_share
 from lightron_core.engine.opaque import opaque
 
-Move = Callable[[Tensor], Tensor]
+Finish = Callable[[], Tensor]
+Move = Callable[[Tensor], Finish]
+"""Starts a transfer, and returns the function that waits for its result."""
 
 
-class _Pair(torch.autograd.Function):
+@dataclass
+class _Transfer:
+    back: Move
+    finish: Finish | None = None
+
+    def result(self) -> Tensor:
+        finish, self.finish = self.finish, None
+        if finish is None:
+            raise RuntimeError("a collective that was started can be waited for only once")
+        return finish()
+
+
+class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, there: Move, back: Move) -> Tensor:
-        ctx.back = back
-        return there(tensor)
+    def forward(ctx: Any, tensor: Tensor, there: Move, transfer: _Transfer) -> Tensor:
+        ctx.transfer, transfer.finish = transfer, there(tensor.detach())
+        return tensor.new_empty(0)  # it only links the two ends in the graph
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.back(gradient), None, None
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transfer.result(), None, None
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, transfer: _Transfer) -> Tensor:
+        ctx.transfer = transfer
+        return transfer.result()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        ctx.transfer.finish = ctx.transfer.back(gradient)
+        return gradient.new_empty(0), None
+
+
+class InFlight:
+    """A collective that has started. Do not change its input before `wait`."""
+
+    def __init__(self, tensor: Tensor, group: Group, there: Move, back: Move) -> None:
+        self._transfer = _Transfer(back) if group.size > 1 else None
+        self._link = _start(tensor, there, self._transfer) if self._transfer else tensor
+
+    @torch.compiler.disable
+    def wait(self) -> Tensor:
+        return _Wait.apply(self._link, self._transfer) if self._transfer else self._link
 
 
 @torch.compiler.disable  # traced hook dispatch silently loses gradients
-def _apply(tensor: Tensor, group: Group, there: Move, back: Move) -> Tensor:
-    return tensor if group.size == 1 else _Pair.apply(tensor, there, back)
+def _start(tensor: Tensor, there: Move, transfer: _Transfer) -> Tensor:
+    return _Start.apply(tensor, there, transfer)
 
 
-def _sum(tensor: Tensor, group: Group) -> Tensor:
+def _after(wait: Callable[[], None], result: Finish) -> Finish:
+    def finish() -> Tensor:
+        wait()
+        return result()
+
+    return finish
+
+
+def _keep(tensor: Tensor) -> Finish:
+    return lambda: tensor
+
+
+def _sum(group: Group, tensor: Tensor) -> Finish:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    group.all_reduce(total, "activation").wait()
-    return total
+    return _after(group.all_reduce(total, "activation").wait, _keep(total))
 
 
-def _gather(tensor: Tensor, group: Group, dim: int) -> Tensor:
+def _gather(group: Group, dim: int, tensor: Tensor) -> Finish:
     parts = tensor.new_empty(group.size, *tensor.shape)
-    group.all_gather(parts, tensor, "activation").wait()
-    return parts.movedim(0, dim).flatten(dim, dim + 1)
+    handle = group.all_gather(parts, tensor, "activation")
+    return _after(handle.wait, lambda: parts.movedim(0, dim).flatten(dim, dim + 1).detach())
 
 
-def _scatter_sum(tensor: Tensor, group: Group, dim: int) -> Tensor:
+def _own_part(group: Group, dim: int, tensor: Tensor) -> Finish:
+    return _keep(tensor.chunk(group.size, dim)[group.index])
+
+
+def _scatter_sum(group: Group, dim: int, tensor: Tensor) -> Finish:
     parts = tensor.unflatten(dim, (group.size, tensor.shape[dim] // group.size)).movedim(dim, 0)
     own = tensor.new_empty(parts.shape[1:])
-    group.reduce_scatter(own, parts, "activation").wait()
-    return own
+    return _after(group.reduce_scatter(own, parts, "activation").wait, _keep(own))
 
 
-def _all_to_all(tensor: Tensor, group: Group, send: Sequence[int], take: Sequence[int]) -> Tensor:
+def _trade(group: Group, send: Sequence[int], take: Sequence[int], tensor: Tensor) -> Finish:
     width = math.prod(tensor.shape[1:])
     result = tensor.new_empty(sum(take), *tensor.shape[1:])
     splits = [n * width for n in take], [n * width for n in send]
-    group.all_to_all(result, tensor, *splits, "activation").wait()
-    return result
+    return _after(group.all_to_all(result, tensor, *splits, "activation").wait, _keep(result))
 
 
-def _same(tensor: Tensor, *_: object) -> Tensor:
-    return tensor
+def start_copy_to(tensor: Tensor, group: Group) -> InFlight:
+    return InFlight(tensor, group, _keep, partial(_sum, group))
 
 
-def _resized(tensor: Tensor, dim: int, size: int) -> Tensor:
-    return tensor.new_empty(*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
+def start_all_reduce(tensor: Tensor, group: Group) -> InFlight:
+    return InFlight(tensor, group, partial(_sum, group), _keep)
 
 
-@opaque(like=_same)
-def _copy_to(tensor: Tensor, group: Group) -> Tensor:
-    return _apply(tensor, group, lambda x: x.view_as(x), lambda g: _sum(g, group))
+def start_all_gather(tensor: Tensor, group: Group, dim: int, *, repeated: bool = False) -> InFlight:
+    back = partial(_own_part if repeated else _scatter_sum, group, dim)
+    return InFlight(tensor, group, partial(_gather, group, dim), back)
 
 
-@opaque(like=_same)
-def _all_reduce(tensor: Tensor, group: Group) -> Tensor:
-    return _apply(tensor, group, lambda x: _sum(x, group), lambda g: g)
+def start_reduce_scatter(tensor: Tensor, group: Group, dim: int) -> InFlight:
+    return InFlight(tensor, group, partial(_scatter_sum, group, dim), partial(_gather, group, dim))
 
 
-@opaque(like=lambda tensor, group, dim, _: _resized(tensor, dim, tensor.shape[dim] * group.size))
-def _all_gather(tensor: Tensor, group: Group, dim: int, repeated: bool) -> Tensor:
-    def back(gradient: Tensor) -> Tensor:
-        if repeated:
-            return gradient.chunk(group.size, dim)[group.index]
-        return _scatter_sum(gradient, group, dim)
-
-    return _apply(tensor, group, lambda x: _gather(x, group, dim), back)
-
-
-@opaque(like=lambda tensor, group, dim: _resized(tensor, dim, tensor.shape[dim] // group.size))
-def _reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
-    return _apply(
-        tensor, group, lambda x: _scatter_sum(x, group, dim), lambda g: _gather(g, group, dim)
-    )
+def start_all_to_all(
+    tensor: Tensor, group: Group, send: Sequence[int], take: Sequence[int]
+) -> InFlight:
+    there, back = partial(_trade, group, send, take), partial(_trade, group, take, send)
+    return InFlight(tensor, group, there, back)
 
 
 def copy_to(tensor: Tensor, group: Group) -> Tensor:
@@ -114,12 +160,7 @@ def reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
 
 def all_to_all(tensor: Tensor, group: Group, send: Sequence[int], take: Sequence[int]) -> Tensor:
     """Send `send[i]` slices of the first dimension to rank i, and take `take[i]` from it."""
-    return _apply(
-        tensor,
-        group,
-        lambda x: _all_to_all(x, group, send, take),
-        lambda g: _all_to_all(g, group, take, send),
-    )
+    return start_all_to_all(tensor, group, send, take).wait()
 
 
 def redistribute(tensor: Tensor, group: Group, split: int, join: int, joined_size: int) -> Tensor:
@@ -133,3 +174,30 @@ def redistribute(tensor: Tensor, group: Group, split: int, join: int, joined_siz
     send, take = [part.numel() for part in parts], [math.prod(shape) for shape in shapes]
     taken = all_to_all(torch.cat([part.flatten() for part in parts]), group, send, take).split(take)
     return torch.cat([part.view(shape) for part, shape in zip(taken, shapes, strict=True)], join)
+
+
+# The forms that a compiled graph holds as operators.
+
+
+def _resized(tensor: Tensor, dim: int, size: int) -> Tensor:
+    return tensor.new_empty(*tensor.shape[:dim], size, *tensor.shape[dim + 1 :])
+
+
+@opaque(like=lambda tensor, group: tensor)
+def _copy_to(tensor: Tensor, group: Group) -> Tensor:
+    return start_copy_to(tensor, group).wait()
+
+
+@opaque(like=lambda tensor, group: tensor)
+def _all_reduce(tensor: Tensor, group: Group) -> Tensor:
+    return start_all_reduce(tensor, group).wait()
+
+
+@opaque(like=lambda tensor, group, dim, _: _resized(tensor, dim, tensor.shape[dim] * group.size))
+def _all_gather(tensor: Tensor, group: Group, dim: int, repeated: bool) -> Tensor:
+    return start_all_gather(tensor, group, dim, repeated=bool(repeated)).wait()
+
+
+@opaque(like=lambda tensor, group, dim: _resized(tensor, dim, tensor.shape[dim] // group.size))
+def _reduce_scatter(tensor: Tensor, group: Group, dim: int) -> Tensor:
+    return start_reduce_scatter(tensor, group, dim).wait()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from lightron_core.engine.group import Handle, Request
+from lightron_core.engine.group import Group, Handle, Request, Transfers
 from lightron_core.engine.hookspecs import hookimpl
 
 if TYPE_CHECKING:
@@ -32,8 +33,9 @@ def schedule_step(ctx: Context, step: Step) -> bool:
 @hookimpl(trylast=True)
 def communicate(request: Request) -> Handle:
     group, source, target = request.group, request.input, request.output
+    if source.is_cpu and request.operation in _DIRECT:
+        return _DIRECT[request.operation](request)
     how: dict[str, Any] = {"group": group.process_group, "async_op": True}
-    parts = None
     match request.operation:
         case "all_reduce":
             works = [dist.all_reduce(target, **how)]
@@ -41,31 +43,70 @@ def communicate(request: Request) -> Handle:
             works = [dist.broadcast(target, group.ranks[request.source], **how)]
         case "all_gather":
             works = [_all_gather(target, source, **how)]
-        case "reduce_scatter" if source.is_cpu:
-            # gloo's own is a full all-reduce; this takes half the time.
-            parts = torch.empty_like(source)
-            works = [dist.all_to_all_single(parts, source, **how)]
         case "reduce_scatter":
             works = [_reduce_scatter(target, source, **how)]
         case "all_to_all":
             splits = list(request.output_splits), list(request.input_splits)
             works = [dist.all_to_all_single(target, source, *splits, **how)]
         case "exchange":
-            works = dist.batch_isend_irecv(
-                [
-                    dist.P2POp(start, tensor, group.ranks[peer], group.process_group)
-                    for start, pairs in (
-                        (dist.irecv, request.receives),
-                        (dist.isend, request.sends),
-                    )
-                    for peer, tensor in pairs
-                ]
-            )
+            works = _post(group, request.sends, request.receives)
+    return _waiting_for(works, request)
 
-    def finish() -> None:  # refers to `request`, and so keeps its buffers alive
+
+def _post(group: Group, sends: Transfers, receives: Transfers, tag: int = 0) -> list[Any]:
+    operations = [
+        dist.P2POp(start, tensor, group.ranks[peer], group.process_group, tag)
+        for start, pairs in ((dist.irecv, receives), (dist.isend, sends))
+        for peer, tensor in pairs
+        if tensor.numel()
+    ]
+    return dist.batch_isend_irecv(operations) if operations else []
+
+
+def _waiting_for(
+    works: list[Any], buffers: object, then: Callable[[], None] | None = None
+) -> Handle:
+    def finish(kept_alive: object = buffers) -> None:
         for work in works:
             work.wait()
-        if parts is not None:
-            torch.sum(parts.view(group.size, target.numel()), dim=0, out=request.output)
+        if then:
+            then()
 
     return Handle(finish)
+
+
+# gloo's own all-gather goes through a second buffer, and its reduce-scatter is a full all-reduce.
+# As messages between the ranks they copy less, and run without a worker thread.
+_APART_FROM_EXCHANGES = 1  # a tag
+
+
+def _gather_directly(request: Request) -> Handle:
+    group, own = request.group, request.input
+    parts = request.output.view(group.size, len(own))
+    peers = [group.neighbour(steps) for steps in range(1, group.size)]
+    sends, receives = [(peer, own) for peer in peers], [(peer, parts[peer]) for peer in peers]
+    works = _post(group, sends, receives, _APART_FROM_EXCHANGES)
+    parts[group.index].copy_(own)
+    return _waiting_for(works, request)
+
+
+def _scatter_directly(request: Request) -> Handle:
+    group, total = request.group, request.output
+    parts = request.input.view(group.size, len(total))
+    peers = [group.neighbour(steps) for steps in range(1, group.size)]
+    is_in_place = total.untyped_storage() is parts.untyped_storage()
+    arriving = [torch.empty_like(total) if n or is_in_place else total for n in range(len(peers))]
+    sends, receives = (
+        [(peer, parts[peer]) for peer in peers],
+        list(zip(peers, arriving, strict=True)),
+    )
+
+    def add_up() -> None:
+        torch.add(arriving[0], parts[group.index], out=total)
+        for part in arriving[1:]:
+            total.add_(part)
+
+    return _waiting_for(_post(group, sends, receives, _APART_FROM_EXCHANGES), request, add_up)
+
+
+_DIRECT = {"all_gather": _gather_directly, "reduce_scatter": _scatter_directly}

@@ -39,13 +39,19 @@ class GradientSum:
         for entry in reversed(list(ctx.ledger)):  # the order in which backward finishes them
             if entry.trainable and (axes := [a for a in entry.axes(Role.PARTIAL) if over(a)]):
                 entry.mark(Role.COPIED, axes)
-                members.setdefault(ctx.mesh.group(*axes), []).extend([entry] * entry.held)
+                own = members.setdefault(ctx.mesh.group(*axes), [])  # all ranks ask for the group
+                if entry.held:
+                    own.append(entry)
+        block_of = {entry: _block_of(entry) for entries in members.values() for entry in entries}
         self._buckets: list[_Bucket] = []
         for group, entries in members.items():
-            filled = bucket_bytes
-            for entry in entries:
+            filled = 0
+            for entry, later in zip(entries, [None, *entries], strict=False):
                 size = entry.box.numel * entry.parameter.element_size()
-                if filled + size > bucket_bytes or filled == bucket_bytes:
+                # A large block's sum starts when backward leaves it, and waits for no other.
+                is_new_block = later and block_of.get(entry) != block_of.get(later)
+                is_due = is_new_block and filled > bucket_bytes // 8
+                if later is None or is_due or filled + size > bucket_bytes:
                     self._buckets.append(_Bucket(group, []))
                     filled = 0
                 self._buckets[-1].entries.append(entry)
@@ -89,6 +95,11 @@ class GradientSum:
                 view.copy_(entry.tensor.grad)  # another plugin made it elsewhere
             entry.tensor.grad = view
         self._handles.append(bucket.group.all_reduce(bucket.flat, "gradient"))
+
+
+def _block_of(entry: Entry) -> str | None:
+    """The number in its name, as in layers.3.mlp. It only decides where buckets end."""
+    return next((word for word in entry.name.split(".") if word.isdigit()), None)
 
 
 def squared_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:

@@ -26,6 +26,10 @@ class Trait:
     SHARDS_STATE = "shards the optimizer's tensors"
     KEEPS_REPLICAS = "keeps replicas that differ"
     SUMS_GRADIENTS = "sums gradients"
+    ONLY_WATCHES = "only watches the step"
+    """Its `schedule_step` wrapper leaves gradients alone, so their sums may start during it."""
+    ROUNDS_FORWARD = "rounds the forward pass"
+    """It is inexact from the first loss on."""
 
 
 class AxisOptions(Options):

@@ -65,6 +65,12 @@ class Stack:
         }
 
     @property
+    def may_edit_gradients(self) -> bool:
+        """Whether a plugin surrounds the schedule for more than to watch it."""
+        wrappers = (hook.plugin for hook in self.schedule_step.get_hookimpls() if hook.wrapper)
+        return any(Trait.ONLY_WATCHES not in plugin.does for plugin in wrappers)
+
+    @property
     def inexact(self) -> list[str]:
         return [plugin.name for plugin in self.plugins if plugin.inexact]
 

@@ -112,6 +112,8 @@ class Step(HasStatistics):
             if self.training and self.gradients_final:
                 for block in self._model.blocks().values():
                     hooks.enter_context(block.register_forward_pre_hook(self._watch, prepend=True))
+                for module in self._model.last_modules() if chunk.last else ():
+                    hooks.enter_context(module.register_forward_pre_hook(self._watch, prepend=True))
             self._added_losses = []
             output = self._model(self.batches[index], chunk, inputs)
             added, self._added_losses = self._added_losses, None

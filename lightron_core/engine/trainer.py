@@ -75,7 +75,8 @@ class Trainer(Generic[ModelT]):
         self.before_passes: list[Callable[[Step], None]] = []
 
         mesh = ctx.mesh
-        self._unclaimed_sums = GradientSum(ctx, over=lambda axis: True)
+        self._token_sums = GradientSum(ctx, over=lambda axis: axis.splits in TOKENS)
+        self._other_sums = GradientSum(ctx, over=lambda axis: True)
         self.everyone = mesh.group(*mesh.axes.values())
         self._token_holders = mesh.group(*mesh.splitting(*TOKENS))
         for entry in ctx.ledger:  # for checkpoints
@@ -144,13 +145,22 @@ class Trainer(Generic[ModelT]):
         self.ctx.awaits_device = self.ctx.device.type == "cuda"
         notify(self.before_passes, step)
         self.model.train(step.training)
+        # The sums that no plugin has claimed. They run beside backward, unless a plugin might
+        # still want to see this rank's own gradients.
+        overlaps = not self.ctx.stack.may_edit_gradients
         if step.training:
-            self._unclaimed_sums.prepare()
+            self._other_sums.prepare()
+            self._token_sums.prepare()
+            if overlaps:
+                step.gradients_final.append(self._token_sums.add)
         self.ctx.stack.schedule_step(ctx=self.ctx, step=step)
         step.check_complete()
         if step.training:
-            self._unclaimed_sums.add_all()
-            self._unclaimed_sums.wait()
+            if not overlaps:
+                self._token_sums.add_all()
+            self._token_sums.wait()
+            self._other_sums.add_all()
+            self._other_sums.wait()
 
     def sum_figures(self, step: Step, stop: bool) -> torch.Tensor:
         """One all-reduce of everything that the ranks must agree on."""

@@ -62,6 +62,10 @@ class Model(nn.Module):
         """The layers on this rank, by their number in the whole model."""
         raise NotImplementedError
 
+    def last_modules(self) -> list[nn.Module]:
+        """Those after the layers whose gradients are final once backward has left them."""
+        return []
+
     def forward(self, batch: Batch, chunk: Chunk, inputs: Sequence[Tensor]) -> Output:
         raise NotImplementedError
 

@@ -72,6 +72,9 @@ class Decoder(Model):
     def blocks(self) -> dict[int, nn.Module]:
         return {int(number): layer for number, layer in self.model.layers.items()}
 
+    def last_modules(self) -> list[nn.Module]:
+        return [self.model.norm, self.lm_head]
+
     def embed(self, batch: Batch) -> Any:
         """The first layer's input."""
         x = self.model.embed_tokens(batch["input_ids"], self.compute_dtype)

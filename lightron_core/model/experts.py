@@ -52,7 +52,8 @@ class ExpertGroups:
             return F.grouped_mm(x, matrices, offs=self.ends)
         y = x.new_empty(len(x), matrices.shape[-1])
         for rows, matrix in zip(self.rows, matrices, strict=True):
-            torch.mm(x[rows], matrix, out=y[rows])
+            if rows.stop > rows.start:
+                torch.mm(x[rows], matrix, out=y[rows])
         return y
 
     def add_products(self, totals: Tensor, gradient: Tensor, x: Tensor) -> None:
@@ -62,7 +63,8 @@ class ExpertGroups:
             totals += products.masked_fill_(idle[:, None, None], 0)  # the kernel may skip them
         else:
             for rows, total in zip(self.rows, totals, strict=True):
-                add_product(total, gradient[rows].T, x[rows], total.dtype)
+                if rows.stop > rows.start:
+                    add_product(total, gradient[rows].T, x[rows], total.dtype)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -104,6 +106,12 @@ class Experts(Region):
         self.backlog = Backlog()
         self.dispatch: Callable[[Tensor, Tensor], Tensor] = lambda x, n: self.compute(x, n)
         """The seam: from tokens sorted by expert, and every expert's count, to their outputs."""
+        self._meanwhile: list[Callable[[], None]] = []
+
+    def run_meanwhile(self) -> None:
+        """For a plugin that sends the tokens away: do the layer's other work while they travel."""
+        while self._meanwhile:
+            self._meanwhile.pop()()
 
     def compute(self, x: Tensor, counts: Tensor) -> Tensor:
         """Apply the experts on this rank to [tokens, hidden], sorted by them."""

@@ -42,6 +42,19 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Load]:
         return self.route(x, x, batch)
 
+    def route_beside(
+        self, shared: Callable[[], Tensor], x: Tensor, batch: Batch
+    ) -> tuple[Tensor, Load]:
+        """`route` plus `shared()`, which may be computed while tokens travel to their experts."""
+        if torch.compiler.is_compiling():
+            mixed, load = self.route(x, x, batch)
+            return mixed + shared(), load
+        results: list[Tensor] = []
+        self.experts._meanwhile[:] = [lambda: results.append(shared())]
+        mixed, load = self.route(x, x, batch)
+        self.experts.run_meanwhile()
+        return mixed + results.pop(), load
+
     def route(self, judged: Tensor, x: Tensor, batch: Batch) -> tuple[Tensor, Load]:
         """Choose experts for `judged`, and mix what they make of `x`."""
         spec, exact = self.spec, at_least_fp32(judged.dtype)

@@ -20,7 +20,7 @@ _GPU_PEAKS = {
     "A100": 312,
     "B200": 2250,
 }
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def _user_chose_threads() -> bool:
@@ -46,6 +46,7 @@ def tune_process(local_ranks: int, uses_cuda: bool) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_ARENA_MAX, 1)  # or each of gloo's threads would keep blocks of its own
 
 
 def peak_memory(device: torch.device) -> int:

@@ -38,7 +38,8 @@ def in_working_order(choices: Sequence[Any]) -> list[Any]:
 def _bundled() -> Iterator[Any]:
     for name, plugin in PLUGINS.bundled().items():
         sized = {"size": 2} if "size" in plugin.options_model.model_fields else {}
-        yield {name: sized | dict(plugin.test_options)}
+        if not plugin.inexact:
+            yield {name: sized | dict(plugin.test_options)}
 
 
 def _runnable(folder: Path, choices: list[Any], **changes: Any) -> Config:
@@ -58,7 +59,7 @@ def _runnable(folder: Path, choices: list[Any], **changes: Any) -> Config:
 def check_plugin(choice: Any, companions: Sequence[Any] | None = None) -> list[str]:
     """Verify an item of `plugins` alone and with each companion, resume it elsewhere, export it.
 
-    The companions are by default all bundled plugins. Returns why any of them were refused.
+    The companions are by default all exact bundled plugins. Returns why any of them were refused.
     """
     return _check([choice], companions)
 

@@ -4,6 +4,7 @@ import math
 import re
 
 from lightron_core.config import Config
+from lightron_core.engine.plugin import Trait
 from lightron_core.engine.stack import Stack, changes_model
 from lightron_core.run.launch import RankFailure, run_ranks
 from lightron_core.verifying.trajectory import FIRST_WEIGHTS, Difference, Trial, compare, record
@@ -38,11 +39,13 @@ class Judge:
                 raise
             return {}, f"it does not run: {failure}"
         found: list[Difference] = sorted(difference for each in results for difference in each)
-        errors, exact = _largest(found), not Stack(config.plugins).inexact
+        errors, stack = _largest(found), Stack(config.plugins)
+        is_rounded = any(Trait.ROUNDS_FORWARD in plugin.does for plugin in stack.plugins)
+        still_exact = [FIRST_WEIGHTS] if is_rounded else [FIRST_WEIGHTS, "loss of step 1"]
         if missing := self.record.observed - {(each.stage, each.tensor) for each in found}:
             return errors, "no rank has the {} of {}.".format(*min(missing))
         for each in found:
-            counts = exact or each.stage in (FIRST_WEIGHTS, "loss of step 1")
+            counts = not stack.inexact or each.stage in still_exact
             if each.error == math.inf or (counts and each.error > self._tolerance(each)):
                 what = f"{each.tensor} ({each.stage})" if each.tensor else f"the {each.stage}"
                 where = f"on rank {each.rank}, by {each.error:.1e} of its size"

@@ -89,8 +89,8 @@ def _compare(judge: Judge, config: Config, ranks: int, verdict: Verdict) -> None
     if inexact := Stack(config.plugins).inexact:
         verdict.distance = max(verdict.errors.values(), default=math.inf)
         verdict.notes.append(
-            f"{', '.join(inexact)} is inexact by its own word. With it, only the initial weights "
-            "and the first loss must agree; the rest of the stack is also compared without it."
+            f"{', '.join(inexact)} is inexact by its own word. With it, only what is computed "
+            "before it acts must agree; the rest of the stack is also compared without it."
         )
         if verdict.equal and (rest := _without(config, ranks, inexact)):
             config, ranks = rest

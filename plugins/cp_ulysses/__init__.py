@@ -9,10 +9,14 @@ Attention mixes tokens, but treats each head apart. So ranks trade sequence for 
 Query heads are dealt as evenly as can be, and a rank may get none. Each KV head goes to every rank
 that has one of its query heads; autograd sums what they send back for it.
 
+Each rank takes its heads in two rounds, so that those of one travel while attention runs on the
+other's.
+
 A recurrence treats each group of channels apart, so there ranks trade sequence for groups.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -25,16 +29,17 @@ from lightron_core import (
     Batch,
     Context,
     Decoder,
+    InFlight,
     Layout,
     Mask,
     Places,
     Plugin,
     Recurrence,
     Trait,
-    all_to_all,
     even_share,
     hookimpl,
     redistribute,
+    start_all_to_all,
 )
 
 _SEQUENCE, _HEADS = 1, 2
@@ -65,36 +70,49 @@ class Ulysses(Plugin):
         batch.keep(even_share(batch.length, self._group.size, self._group.index))
 
     def _exchange(self, inner: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
-        group = self._group
-        rows, length, heads, head_dim = q.shape
-        per_kv = heads // k.shape[_HEADS]
-        shares = [even_share(heads, group.size, rank) for rank in range(group.size)]
-        kv_shares = [_kv_heads_of(share, per_kv) for share in shares]
-        own, own_kv = shares[group.index], kv_shares[group.index]
+        group, per_kv = self._group, q.shape[_HEADS] // k.shape[_HEADS]
+        shares = [even_share(q.shape[_HEADS], group.size, rank) for rank in range(group.size)]
+        rounds = _in_rounds(shares, per_kv)
+        arriving = [self._send_heads(q, k, v, heads) for heads in rounds]
+        leaving = []
+        for heads, inputs in zip(rounds, arriving, strict=True):
+            own = heads[group.index]
+            own_mask = replace(mask.uncut().with_heads(own), seed=mask.seed + own.start * 1_000_003)
+            out = inner(*self._unpack(inputs.wait(), own, per_kv), own_mask)
+            out = out.unflatten(_SEQUENCE, (group.size, q.shape[_SEQUENCE])).permute(1, 3, 0, 2, 4)
+            counts = [len(own)] * group.size, list(map(len, heads))
+            leaving.append(start_all_to_all(out.flatten(0, 1), group, *counts))
+        returned = [
+            each.wait().movedim(0, _HEADS).split(list(map(len, heads)), _HEADS)
+            for heads, each in zip(rounds, leaving, strict=True)
+        ]
+        return torch.cat(
+            [part for of_a_rank in zip(*returned, strict=True) for part in of_a_rank], _HEADS
+        )
 
+    def _send_heads(self, q: Tensor, k: Tensor, v: Tensor, heads: list[range]) -> InFlight:
+        """Start sending each rank the query heads that `heads` lists for it, with their k and v."""
+        group, per_kv = self._group, q.shape[_HEADS] // k.shape[_HEADS]
+        kv_heads = [_kv_heads_of(share, per_kv) for share in heads]
         # With heads as the first dimension, what goes to one rank is one contiguous stretch.
         parts = [
             x.movedim(_HEADS, 0)[chosen.start : chosen.stop]
-            for share, kv_share in zip(shares, kv_shares, strict=True)
+            for share, kv_share in zip(heads, kv_heads, strict=True)
             for x, chosen in ((q, share), (k, kv_share), (v, kv_share))
         ]
-        widths = [len(a) + 2 * len(b) for a, b in zip(shares, kv_shares, strict=True)]
-        width = widths[group.index]
-        taken = all_to_all(torch.cat(parts), group, widths, [width] * group.size)
-        taken = taken.unflatten(0, (group.size, width)).permute(2, 0, 3, 1, 4).flatten(1, 2)
-        q, k, v = taken.split([len(own), len(own_kv), len(own_kv)], dim=_HEADS)
+        widths = [len(a) + 2 * len(b) for a, b in zip(heads, kv_heads, strict=True)]
+        return start_all_to_all(torch.cat(parts), group, widths, [widths[group.index]] * group.size)
 
+    def _unpack(self, taken: Tensor, own: range, per_kv: int) -> tuple[Tensor, Tensor, Tensor]:
+        own_kv = _kv_heads_of(own, per_kv)
+        widths = [len(own), len(own_kv), len(own_kv)]
+        taken = taken.unflatten(0, (self._group.size, sum(widths))).permute(2, 0, 3, 1, 4)
+        q, k, v = taken.flatten(1, 2).split(widths, dim=_HEADS)
         if len(own_kv) > 1 and (own.start % per_kv or own.stop % per_kv):
             # The kernel wants equal groups, so each query head gets a KV head of its own.
             chosen = torch.arange(own.start, own.stop, device=q.device) // per_kv - own_kv.start
             k, v = k.index_select(_HEADS, chosen), v.index_select(_HEADS, chosen)
-        out = inner(q, k, v, mask.uncut().with_heads(own))
-
-        out = out.view(rows, group.size, length, len(own), head_dim).permute(1, 3, 0, 2, 4)
-        returned = [len(share) for share in shares]
-        return all_to_all(out.flatten(0, 1), group, [len(own)] * group.size, returned).movedim(
-            0, _HEADS
-        )
+        return q, k, v
 
     def _exchange_groups(
         self, inner: Callable[..., Tensor], x: Tensor, places: Places, groups: range
@@ -104,6 +122,13 @@ class Ulysses(Plugin):
         x = redistribute(x, group, _HEADS, _SEQUENCE, x.shape[_SEQUENCE] * group.size)
         out = inner(x, places.uncut, groups[own.start : own.stop])
         return redistribute(out, group, _SEQUENCE, _HEADS, len(groups))
+
+
+def _in_rounds(shares: list[range], per_kv: int) -> list[list[range]]:
+    """For each round, each rank's query heads. It is one, if two would send a KV head twice."""
+    if len(shares) == 1 or any(not share or len(share) % (2 * per_kv) for share in shares):
+        return [shares]
+    return [[s[: len(s) // 2] for s in shares], [s[len(s) // 2 :] for s in shares]]
 
 
 def _kv_heads_of(heads: range, per_kv: int) -> range:

@@ -7,16 +7,18 @@ tokens, and so turns a sum of expert gradients into an exchange of tokens:
     [their outputs]                 <- all-to-all <-  the own experts
 
 The counts go first, since no rank knows how many tokens it will get. A rank that receives no tokens
-still takes part in the exchange.
+still takes part in the exchange. Each rank's experts are served in rounds, so that one round's
+tokens travel while another's are computed, and the last ones return while a shared expert runs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from typing import TypeVar
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from lightron_core import (
     Context,
@@ -26,22 +28,27 @@ from lightron_core import (
     Options,
     Plugin,
     Trait,
-    all_to_all,
     even_share,
     hookimpl,
     read_counts,
+    start_all_to_all,
 )
+
+T = TypeVar("T")
 
 
 class EpOptions(Options):
     size: PositiveInt | None = None
     """Ranks that share out the experts: a divisor of those that split tokens, by default all."""
+    rounds: PositiveInt = 2
+    """A rank's experts get their tokens in this many rounds, to compute while others travel."""
 
 
 class ExpertParallel(Plugin):
     """Deal out the experts of a mixture; send tokens to them."""
 
     options_model = EpOptions
+    options: EpOptions
     does = (Trait.CUTS_WEIGHTS,)
     follows = (Trait.CHANGES_MODEL,)
     needs_seams = True
@@ -64,24 +71,71 @@ class ExpertParallel(Plugin):
             raise self.error(f"size {group.size} is more than the {count} experts. Try {fitting}.")
         shares = [even_share(count, group.size, rank) for rank in range(group.size)]
         self._held = [len(share) for share in shares]
+        rounds = min(self.options.rounds, *self._held) if group.size > 1 else 1
+        self._rounds = [[_part(share, rounds, n) for share in shares] for n in range(rounds)]
+        """For each round, each rank's experts."""
         for entry in ctx.ledger:
             if "experts" in entry.dims:
                 entry.cut(entry.dims.index("experts"), shares[group.index], over=axes)
         for experts in model.modules_of(Experts):
-            experts.dispatch = partial(self._dispatch, experts.dispatch)
+            experts.dispatch = partial(self._dispatch, experts, experts.dispatch)
 
-    def _dispatch(self, inner: Callable[..., Tensor], tokens: Tensor, counts: Tensor) -> Tensor:
+    def _dispatch(
+        self, experts: Experts, inner: Callable[..., Tensor], tokens: Tensor, counts: Tensor
+    ) -> Tensor:
         group, own = self._group, self._held[self._group.index]
         arriving = counts.new_empty(group.size, own)
         group.all_to_all(arriving, counts, [own] * group.size, self._held, "statistics").wait()
-        by_expert = read_counts(counts, len(tokens))
-        send = [sum(by_expert[a:b]) for a, b in pairwise(accumulate(self._held, initial=0))]
-        take = read_counts(arriving.sum(1), send[group.index] * group.size)
-        received = all_to_all(tokens, group, send, take)
+        sent, taken = _read_both(counts, arriving, len(tokens))
+        first = sum(self._held[: group.index])
+        local = [
+            range(r[group.index].start - first, r[group.index].stop - first) for r in self._rounds
+        ]
+        sends = [[sum(sent[n] for n in share) for share in shares] for shares in self._rounds]
+        takes = [
+            [sum(taken[rank * own + n] for n in part) for rank in range(group.size)]
+            for part in local
+        ]
+        parts, rounds = tokens.split(_by_rank(sends)), len(self._rounds)
+        coming = [
+            start_all_to_all(torch.cat(parts[n::rounds]), group, sends[n], takes[n])
+            for n in range(rounds)
+        ]
+        going = [
+            start_all_to_all(_compute(inner, each.wait(), arriving, part), group, take, send)
+            for each, part, send, take in zip(coming, local, sends, takes, strict=True)
+        ]
+        experts.run_meanwhile()
+        return torch.cat(
+            _by_rank([each.wait().split(send) for each, send in zip(going, sends, strict=True)])
+        )
 
-        # They come sorted by rank, and then by expert; the experts want it the other way round.
-        labels = torch.arange(own, device=counts.device).repeat(group.size)
-        labels = labels.repeat_interleave(arriving.flatten(), output_size=len(received))
-        order = labels.argsort(stable=True)
-        outputs = inner(received.index_select(0, order), arriving.sum(0))
-        return all_to_all(outputs.index_select(0, order.argsort()), group, take, send)
+
+def _read_both(counts: Tensor, arriving: Tensor, tokens: int) -> tuple[list[int], list[int]]:
+    """On the host, which so waits for the device only once in a layer."""
+    if is_fake(counts):  # under `plan`, where all loads are taken to be even
+        return read_counts(counts, tokens), read_counts(
+            arriving, tokens * arriving.numel() // len(counts)
+        )
+    both = torch.cat([counts, arriving.flatten()]).tolist()
+    return both[: len(counts)], both[len(counts) :]
+
+
+def _compute(inner: Callable[..., Tensor], tokens: Tensor, arriving: Tensor, part: range) -> Tensor:
+    """Apply this rank's experts `part`. `arriving` has the counts, as [ranks, own experts]."""
+    counts = torch.zeros_like(arriving)
+    counts[:, part.start : part.stop] = arriving[:, part.start : part.stop]
+    # The tokens come sorted by rank, and then by expert; the experts want it the other way round.
+    labels = torch.arange(counts.shape[1], device=counts.device).repeat(len(counts))
+    order = labels.repeat_interleave(counts.flatten(), output_size=len(tokens)).argsort(stable=True)
+    return inner(tokens.index_select(0, order), counts.sum(0)).index_select(0, order.argsort())
+
+
+def _part(share: range, parts: int, index: int) -> range:
+    part = even_share(len(share), parts, index)
+    return share[part.start : part.stop]
+
+
+def _by_rank(rounds: Sequence[Sequence[T]]) -> list[T]:
+    """From [round][rank] to the order of the experts."""
+    return [item for of_a_rank in zip(*rounds, strict=True) for item in of_a_rank]

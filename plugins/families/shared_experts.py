@@ -46,8 +46,7 @@ class WithSharedExperts(MixtureOfExperts):
         self.shared_experts = Mlp(spec.changed(ffn=width))
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Any]:
-        mixed, load = self.route(x, x, batch)
-        return mixed + self.shared_experts(x), load
+        return self.route_beside(lambda: self.shared_experts(x), x, batch)
 
 
 class WithGatedExpert(MixtureOfExperts):
@@ -57,5 +56,6 @@ class WithGatedExpert(MixtureOfExperts):
         self.shared_expert_gate = Linear(("hidden", spec.hidden), ("one", 1), spec.init)
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Any]:
-        mixed, load = self.route(x, x, batch)
-        return mixed + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x), load
+        return self.route_beside(
+            lambda: self.shared_expert_gate(x).sigmoid() * self.shared_expert(x), x, batch
+        )

@@ -9,6 +9,8 @@ its gradient is still partial. So experts, which `ep` has already dealt out, get
 
 from collections.abc import Generator
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -39,7 +41,7 @@ from lightron_core import (
     at_least_fp32,
     hookimpl,
 )
-from lightron_plugins.fsdp2.adapters import AllGather, ReduceScatter
+from lightron_plugins.fsdp2.adapters import AllGather, ReduceScatter, Reductions
 
 
 class Fsdp2Options(AxisOptions):
@@ -77,18 +79,36 @@ class FullySharded(Plugin):
 
         self._units: dict[Any, int | None] = {}  # with the layer that each belongs to
         self._unsharded = set(self._entries)
+        self._ends: list[Any] = [model]  # units that stay whole through a step
+        self._reductions = Reductions(most=2 if ctx.device.type == "cpu" else 0)
         for number, block in model.blocks().items():
             self._shard(block, number)
         if isinstance(model, Decoder) and not model.spec.tied:
             embedding: Any = model.model.embed_tokens
-            self._shard(embedding, None)
+            self._ends.append(model.lm_head)
+            for module in (embedding, model.lm_head):
+                self._shard(module, None)
             if embedding in self._units:
                 embedding.set_unshard_in_backward(False)  # its gradient does not depend on it
         self._shard(model, None)
+        if isinstance(model, Decoder) and ctx.device.type == "cpu":
+            self._fetch_ahead(model)
+
+    def _fetch_ahead(self, model: Decoder) -> None:
+        """Start each unit's gather before the last one runs. A GPU's host runs ahead by itself."""
+        for chunk in self._ctx.chunks:
+            modules: list[Any] = [model.model.embed_tokens] if chunk.first else []
+            modules += [model.blocks()[number] for number in chunk.layers]
+            modules += [model.lm_head] if chunk.last else []
+            units: list[Any] = [
+                each for module in modules for each in module.modules() if each in self._units
+            ]
+            for unit, following in pairwise(units):
+                unit.set_modules_to_forward_prefetch([following])
 
     def _axes(self, entry: Entry) -> list[Axis]:
-        partial = entry.axes(Role.PARTIAL)
-        return [axis for axis in partial if axis.name == self.name or axis.splits == "sequence"]
+        unsummed = entry.axes(Role.PARTIAL)
+        return [axis for axis in unsummed if axis.name == self.name or axis.splits == "sequence"]
 
     def _record_shard(self, entry: Entry) -> Group:
         axes = self._axes(entry)
@@ -111,10 +131,10 @@ class FullySharded(Plugin):
                     raise self.error(f"{entry.name} and its siblings need different groups.")
                 self._shard(entry.homes[0][0], layer)
         self._unsharded -= set(entries)
-        self._apply_fully_shard(module, group)
+        self._apply_fully_shard(module, group, [e for e in entries if self._groups[e] is group])
         self._units[module] = layer
 
-    def _apply_fully_shard(self, module: Any, group: Group) -> None:
+    def _apply_fully_shard(self, module: Any, group: Group, entries: list[Entry]) -> None:
         ctx, on_gpu = self._ctx, self._ctx.device.type == "cuda"
         if group not in self._meshes:
             self._meshes[group] = DeviceMesh.from_group(group.process_group, ctx.device.type)
@@ -125,8 +145,8 @@ class FullySharded(Plugin):
         fully_shard(
             module,
             mesh=self._meshes[group],
-            # The root's head is the first thing that backward needs.
-            reshard_after_forward=self.options.reshard_after_forward and module is not self._root,
+            # The head is the first thing that backward needs.
+            reshard_after_forward=self.options.reshard_after_forward and module not in self._ends,
             shard_placement_fn=lambda parameter: Shard(_shard_dim(parameter.shape, group.size)),
             mp_policy=MixedPrecisionPolicy(ctx.dtype, master_dtype, cast_forward_inputs=False),
             offload_policy=offload,
@@ -135,17 +155,40 @@ class FullySharded(Plugin):
         module.set_gradient_divide_factor(1)  # sums, never means
         module.set_force_sum_reduction_for_comms(True)
         module.set_custom_all_gather(AllGather(group))
-        module.set_custom_reduce_scatter(ReduceScatter(group))
+        take = partial(self._take_gradients, entries)
+        module.set_custom_reduce_scatter(ReduceScatter(group, self._reductions, take))
 
     @hookimpl(wrapper=True)
     def schedule_step(self, step: Step) -> Generator[None, bool, bool]:
+        self._sharded = {entry: entry.parameter for entry in self._entries}  # none is gathered yet
+        self._taken: set[Entry] = set()
         step.before_backward.append(self._choose_reductions)
         step.after_backward.append(self._reduce_postponed)
-        step.gradients_final.insert(0, _hand_over_gradients)  # before anyone reads them
+        step.gradients_final.insert(0, self._hand_over)  # before anyone reads them
         done = yield
         for unit in self._units:
             unit.reshard()  # or the next step would compute with the weights of this one
         return done
+
+    def _hand_over(self, entries: list[Entry]) -> None:
+        if any(entry.view for entry in entries):
+            self._reductions.finish()
+            self._take_gradients(entries)
+
+    def _take_gradients(self, entries: list[Entry]) -> None:
+        """Move what FSDP2 has reduced to the tensors that the optimizer updates."""
+        for entry in entries:
+            if (sharded := self._sharded.get(entry)) is not None and sharded.grad is not None:
+                gradient, sharded.grad, earlier = (
+                    _local_shard(sharded.grad),
+                    None,
+                    entry.tensor.grad,
+                )
+                is_first = entry not in self._taken
+                self._taken.add(entry)
+                entry.tensor.grad = (
+                    gradient if is_first or earlier is None else earlier.add_(gradient)
+                )
 
     def _choose_reductions(self, event: Backward) -> None:
         due = event.last or self.options.reshard_after_backward
@@ -154,8 +197,8 @@ class FullySharded(Plugin):
             unit.set_requires_gradient_sync(
                 due and takes_part and event.part != "inputs", recurse=False
             )
-            # The root would be gathered again at once, so it stays until the last pass.
-            frees = event.last if unit is self._root else due and takes_part
+            # The head would be gathered again at once, so it stays until the last pass.
+            frees = event.last if unit in self._ends else due and takes_part
             unit.set_reshard_after_backward(frees, recurse=False)
 
     def _reduce_postponed(self, event: Backward) -> None:
@@ -176,9 +219,3 @@ def _shard_dim(shape: tuple[int, ...], ranks: int) -> int:
 
 def _local_shard(parameter: Any) -> Any:
     return parameter.detach().to_local()
-
-
-def _hand_over_gradients(entries: list[Entry]) -> None:
-    for entry in entries:
-        if entry.view is _local_shard and (sharded := entry.parameter).grad is not None:
-            entry.tensor.grad, sharded.grad = _local_shard(sharded.grad), None

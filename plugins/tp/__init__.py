@@ -8,11 +8,17 @@ cut by output (column linears) and the last by input (a row linear), so a rank g
 Plainly, `enter` hands x to all ranks and `leave` all-reduces. With `sequence_parallel` a rank has
 only [rows, length / size, hidden] between regions: `enter` all-gathers, `leave` reduce-scatters.
 The embedding only leaves; the head only enters, and shares two numbers a token instead of logits.
+
+An MLP treats each token apart, so it takes them in pieces, and one piece travels while another is
+computed.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from lightron_core import (
@@ -25,9 +31,11 @@ from lightron_core import (
     Experts,
     Group,
     Head,
+    InFlight,
     Layout,
     Linear,
     MixtureOfExperts,
+    Mlp,
     Plugin,
     Region,
     RmsNorm,
@@ -40,6 +48,10 @@ from lightron_core import (
     even_share,
     hookimpl,
     reduce_scatter,
+    start_all_gather,
+    start_all_reduce,
+    start_copy_to,
+    start_reduce_scatter,
 )
 from lightron_plugins.tp.shares import Shares
 
@@ -51,6 +63,8 @@ class TpOptions(AxisOptions):
     """Also cut the activations between attention and MLP blocks, along the sequence."""
     broadcast_batch: bool = False
     """Only the group's first rank reads the data, and sends each micro-batch to the others."""
+    pieces: PositiveInt = 2
+    """An MLP takes its tokens in this many pieces, to compute while they travel. 1 turns it off."""
 
 
 class TensorParallel(Plugin):
@@ -91,6 +105,9 @@ class TensorParallel(Plugin):
 
         for region in model.modules_of(Region):
             region.claim(axis)
+            if type(region) is Mlp and axis.size > 1:
+                vars(region)["forward"] = partial(self._in_pieces, region.forward)
+                continue
             is_experts = isinstance(region, Experts)
             region.register_forward_pre_hook(
                 self._enter_experts if is_experts else self._enter_first
@@ -119,6 +136,26 @@ class TensorParallel(Plugin):
             return all_gather(x, self._group, _SEQUENCE)
         return copy_to(x, self._group)
 
+    def _in_pieces(self, mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        count = (
+            min(self.options.pieces, x.shape[_SEQUENCE]) if not torch.compiler.is_compiling() else 1
+        )
+        if count == 1:
+            return self._leave(None, None, mlp(self._enter(x)))
+        entering = [self._start_entering(piece) for piece in x.tensor_split(count, _SEQUENCE)]
+        leaving = [self._start_leaving(mlp(piece.wait())) for piece in entering]
+        return torch.cat([piece.wait() for piece in leaving], _SEQUENCE)
+
+    def _start_entering(self, x: Tensor) -> InFlight:
+        if self.options.sequence_parallel:
+            return start_all_gather(x, self._group, _SEQUENCE)
+        return start_copy_to(x, self._group)
+
+    def _start_leaving(self, share: Tensor) -> InFlight:
+        if self.options.sequence_parallel:
+            return start_reduce_scatter(share, self._group, _SEQUENCE)
+        return start_all_reduce(share, self._group)
+
     def _adjust_owner(self, entry: Entry, dim: int, parts: Group) -> None:
         """Tell a module that the ranks of `parts` have shared out dimension `dim` of its weight."""
         owner = entry.homes[0][0]
@@ -138,12 +175,12 @@ class TensorParallel(Plugin):
     def _gather_scores(self, gate: nn.Module, arguments: Any, scores: Tensor) -> Tensor:
         return all_gather(scores, self._group, _SEQUENCE, repeated=True)
 
-    def _leave(self, module: nn.Module, arguments: Any, partial: Any) -> Any:
-        if isinstance(partial, tuple):
-            return self._leave(module, arguments, partial[0]), *partial[1:]
+    def _leave(self, module: nn.Module | None, arguments: Any, share: Any) -> Any:
+        if isinstance(share, tuple):
+            return self._leave(module, arguments, share[0]), *share[1:]
         if self.options.sequence_parallel:
-            return reduce_scatter(partial, self._group, _SEQUENCE)
-        return all_reduce(partial, self._group)
+            return reduce_scatter(share, self._group, _SEQUENCE)
+        return all_reduce(share, self._group)
 
     def _combine_softmax(self, both: Tensor) -> Tensor:
         normalisers, picked = all_gather(both.unsqueeze(0), self._group, 0).unbind(-1)

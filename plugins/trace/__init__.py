@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from pydantic import Field, NonNegativeInt
 
-from lightron_core import Context, Handle, Options, Plugin, Request, Step, hookimpl
+from lightron_core import Context, Handle, Options, Plugin, Request, Step, Trait, hookimpl
 
 
 class TraceOptions(Options):
@@ -32,6 +32,7 @@ class Trace(Plugin):
 
     options_model = TraceOptions
     options: TraceOptions
+    does = (Trait.ONLY_WATCHES,)
 
     @hookimpl
     def wrap_model(self, ctx: Context) -> None:

@@ -105,14 +105,23 @@ def draw_plugins(rng, sizes, is_deep):
         return rng.random() < 0.4
 
     options = {
-        "tp": {"sequence_parallel": coin(), "broadcast_batch": coin()},
+        "tp": {
+            "sequence_parallel": coin(),
+            "broadcast_batch": coin(),
+            "pieces": rng.choice([1, 2, 50]),
+        },
+        "ep": {"rounds": rng.choice([1, 2, 50])},
         "pp": {
             "schedule": rng.choice(
                 [
                     "gpipe",
                     "1f1b",
                     "zero-bubble",
-                    *(["interleaved"] if is_deep or sizes.get("pp") == 2 else []),
+                    *(
+                        ["interleaved", "zero-bubble-v", "dualpipe-v"]
+                        if is_deep or sizes.get("pp") == 2
+                        else []
+                    ),
                 ]
             )
         },
