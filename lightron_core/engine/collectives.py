@@ -138,6 +138,32 @@ def start_all_to_all(
     return InFlight(tensor, group, there, back)
 
 
+def overlapped(
+    count: int,
+    fetch: Callable[[int], InFlight],
+    compute: Callable[[int, Tensor], Tensor],
+    send: Callable[[int, Tensor], InFlight],
+    meanwhile: Callable[[], None] = lambda: None,
+) -> list[Tensor]:
+    """Work in `count` pieces, each of which is fetched, computed and sent on.
+
+    While one is computed, the next arrives and the last leaves. They start one after another, since
+    transfers that share a link would all end late. `meanwhile` runs while the final one leaves.
+    """
+    coming, results = fetch(0), []
+    leaving: InFlight | None = None
+    for number in range(count):
+        piece = coming.wait()
+        if number + 1 < count:
+            coming = fetch(number + 1)
+        result = compute(number, piece)
+        if leaving:
+            results.append(leaving.wait())
+        leaving = send(number, result)
+    meanwhile()
+    return [*results, leaving.wait()] if leaving else []
+
+
 def copy_to(tensor: Tensor, group: Group) -> Tensor:
     """Hand a tensor that all ranks share to work that they split: its gradients are summed."""
     return _copy_to(tensor, group)

@@ -38,6 +38,7 @@ from lightron_core import (
     Trait,
     even_share,
     hookimpl,
+    overlapped,
     redistribute,
     start_all_to_all,
 )
@@ -73,22 +74,28 @@ class Ulysses(Plugin):
         group, per_kv = self._group, q.shape[_HEADS] // k.shape[_HEADS]
         shares = [even_share(q.shape[_HEADS], group.size, rank) for rank in range(group.size)]
         rounds = _in_rounds(shares, per_kv)
-        arriving = [self._send_heads(q, k, v, heads) for heads in rounds]
-        leaving = []
-        for heads, inputs in zip(rounds, arriving, strict=True):
-            own = heads[group.index]
+
+        def attend(number: int, taken: Tensor) -> Tensor:
+            own = rounds[number][group.index]
             own_mask = replace(mask.uncut().with_heads(own), seed=mask.seed + own.start * 1_000_003)
-            out = inner(*self._unpack(inputs.wait(), own, per_kv), own_mask)
+            return inner(*self._unpack(taken, own, per_kv), own_mask)
+
+        def send_back(number: int, out: Tensor) -> InFlight:
             out = out.unflatten(_SEQUENCE, (group.size, q.shape[_SEQUENCE])).permute(1, 3, 0, 2, 4)
-            counts = [len(own)] * group.size, list(map(len, heads))
-            leaving.append(start_all_to_all(out.flatten(0, 1), group, *counts))
-        returned = [
-            each.wait().movedim(0, _HEADS).split(list(map(len, heads)), _HEADS)
-            for heads, each in zip(rounds, leaving, strict=True)
-        ]
-        return torch.cat(
-            [part for of_a_rank in zip(*returned, strict=True) for part in of_a_rank], _HEADS
+            counts = list(map(len, rounds[number]))
+            return start_all_to_all(
+                out.flatten(0, 1), group, [counts[group.index]] * group.size, counts
+            )
+
+        outs = overlapped(
+            len(rounds), lambda n: self._send_heads(q, k, v, rounds[n]), attend, send_back
         )
+        returned = [
+            out.movedim(0, _HEADS).split(list(map(len, heads)), _HEADS)
+            for heads, out in zip(rounds, outs, strict=True)
+        ]
+        in_order = [part for of_a_rank in zip(*returned, strict=True) for part in of_a_rank]
+        return torch.cat(in_order, _HEADS)
 
     def _send_heads(self, q: Tensor, k: Tensor, v: Tensor, heads: list[range]) -> InFlight:
         """Start sending each rank the query heads that `heads` lists for it, with their k and v."""

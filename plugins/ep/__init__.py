@@ -30,6 +30,7 @@ from lightron_core import (
     Trait,
     even_share,
     hookimpl,
+    overlapped,
     read_counts,
     start_all_to_all,
 )
@@ -40,7 +41,7 @@ T = TypeVar("T")
 class EpOptions(Options):
     size: PositiveInt | None = None
     """Ranks that share out the experts: a divisor of those that split tokens, by default all."""
-    rounds: PositiveInt = 2
+    rounds: PositiveInt = 4
     """A rank's experts get their tokens in this many rounds, to compute while others travel."""
 
 
@@ -97,18 +98,16 @@ class ExpertParallel(Plugin):
             for part in local
         ]
         parts, rounds = tokens.split(_by_rank(sends)), len(self._rounds)
-        coming = [
-            start_all_to_all(torch.cat(parts[n::rounds]), group, sends[n], takes[n])
-            for n in range(rounds)
-        ]
-        going = [
-            start_all_to_all(_compute(inner, each.wait(), arriving, part), group, take, send)
-            for each, part, send, take in zip(coming, local, sends, takes, strict=True)
-        ]
-        experts.run_meanwhile()
-        return torch.cat(
-            _by_rank([each.wait().split(send) for each, send in zip(going, sends, strict=True)])
+        outputs = overlapped(
+            rounds,
+            fetch=lambda n: start_all_to_all(
+                torch.cat(parts[n::rounds]), group, sends[n], takes[n]
+            ),
+            compute=lambda n, received: _compute(inner, received, arriving, local[n]),
+            send=lambda n, results: start_all_to_all(results, group, takes[n], sends[n]),
+            meanwhile=experts.run_meanwhile,
         )
+        return torch.cat(_by_rank([each.split(n) for each, n in zip(outputs, sends, strict=True)]))
 
 
 def _read_both(counts: Tensor, arriving: Tensor, tokens: int) -> tuple[list[int], list[int]]:

@@ -43,6 +43,9 @@ from lightron_core import (
 )
 from lightron_plugins.fsdp2.adapters import AllGather, ReduceScatter, Reductions
 
+# An embedding or head up to this size stays whole through a step, and is reduced once.
+_SMALL_END_ELEMENTS = 64 << 20
+
 
 class Fsdp2Options(AxisOptions):
     reshard_after_forward: bool = True
@@ -79,13 +82,13 @@ class FullySharded(Plugin):
 
         self._units: dict[Any, int | None] = {}  # with the layer that each belongs to
         self._unsharded = set(self._entries)
-        self._ends: list[Any] = [model]  # units that stay whole through a step
-        self._reductions = Reductions(most=2 if ctx.device.type == "cpu" else 0)
+        self._reduced_once: set[Any] = set()
+        self._kept = self._needed_again_at_once(model)
+        self._reductions = Reductions(most=3 if ctx.device.type == "cpu" else 0)
         for number, block in model.blocks().items():
             self._shard(block, number)
         if isinstance(model, Decoder) and not model.spec.tied:
             embedding: Any = model.model.embed_tokens
-            self._ends.append(model.lm_head)
             for module in (embedding, model.lm_head):
                 self._shard(module, None)
             if embedding in self._units:
@@ -93,6 +96,17 @@ class FullySharded(Plugin):
         self._shard(model, None)
         if isinstance(model, Decoder) and ctx.device.type == "cpu":
             self._fetch_ahead(model)
+
+    def _needed_again_at_once(self, model: Model) -> dict[str, list[nn.Module]]:
+        """The units that would be gathered just after they are freed, by the pass that ends."""
+        if not isinstance(model, Decoder):
+            return {"forward": [model], "backward": [model]}
+        ends, layers = [model, model.lm_head], list(model.blocks().values())
+        if len(self._ctx.chunks) > 1 or not (
+            self._ctx.chunks[0].first and self._ctx.chunks[0].last
+        ):
+            layers = []  # a pipeline runs other passes between
+        return {"forward": [*ends, *layers[-1:]], "backward": [*ends, *layers[:1]]}
 
     def _fetch_ahead(self, model: Decoder) -> None:
         """Start each unit's gather before the last one runs. A GPU's host runs ahead by itself."""
@@ -131,7 +145,10 @@ class FullySharded(Plugin):
                     raise self.error(f"{entry.name} and its siblings need different groups.")
                 self._shard(entry.homes[0][0], layer)
         self._unsharded -= set(entries)
-        self._apply_fully_shard(module, group, [e for e in entries if self._groups[e] is group])
+        own = [entry for entry in entries if self._groups[entry] is group]
+        if layer is None and sum(entry.parameter.numel() for entry in own) <= _SMALL_END_ELEMENTS:
+            self._reduced_once.add(module)
+        self._apply_fully_shard(module, group, own)
         self._units[module] = layer
 
     def _apply_fully_shard(self, module: Any, group: Group, entries: list[Entry]) -> None:
@@ -142,11 +159,11 @@ class FullySharded(Plugin):
         others: set[Any] = {entry.parameter for entry in self._unsharded}
         master_dtype = at_least_fp32(ctx.dtype)
         offload = CPUOffloadPolicy(on_gpu) if self.options.cpu_offload else OffloadPolicy()
+        stays = module in self._reduced_once or module in self._kept["forward"]
         fully_shard(
             module,
             mesh=self._meshes[group],
-            # The head is the first thing that backward needs.
-            reshard_after_forward=self.options.reshard_after_forward and module not in self._ends,
+            reshard_after_forward=self.options.reshard_after_forward and not stays,
             shard_placement_fn=lambda parameter: Shard(_shard_dim(parameter.shape, group.size)),
             mp_policy=MixedPrecisionPolicy(ctx.dtype, master_dtype, cast_forward_inputs=False),
             offload_policy=offload,
@@ -191,14 +208,11 @@ class FullySharded(Plugin):
                 )
 
     def _choose_reductions(self, event: Backward) -> None:
-        due = event.last or self.options.reshard_after_backward
         for unit, layer in self._units.items():
-            takes_part = layer is None or layer in event.chunk.layers
-            unit.set_requires_gradient_sync(
-                due and takes_part and event.part != "inputs", recurse=False
-            )
-            # The head would be gathered again at once, so it stays until the last pass.
-            frees = event.last if unit in self._ends else due and takes_part
+            in_each_pass = self.options.reshard_after_backward and unit not in self._reduced_once
+            is_due = (event.last or in_each_pass) and (layer is None or layer in event.chunk.layers)
+            unit.set_requires_gradient_sync(is_due and event.part != "inputs", recurse=False)
+            frees = event.last if unit in self._kept["backward"] else is_due
             unit.set_reshard_after_backward(frees, recurse=False)
 
     def _reduce_postponed(self, event: Backward) -> None:

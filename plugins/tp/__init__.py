@@ -47,6 +47,7 @@ from lightron_core import (
     copy_to,
     even_share,
     hookimpl,
+    overlapped,
     reduce_scatter,
     start_all_gather,
     start_all_reduce,
@@ -142,9 +143,14 @@ class TensorParallel(Plugin):
         )
         if count == 1:
             return self._leave(None, None, mlp(self._enter(x)))
-        entering = [self._start_entering(piece) for piece in x.tensor_split(count, _SEQUENCE)]
-        leaving = [self._start_leaving(mlp(piece.wait())) for piece in entering]
-        return torch.cat([piece.wait() for piece in leaving], _SEQUENCE)
+        pieces = x.tensor_split(count, _SEQUENCE)
+        results = overlapped(
+            count,
+            fetch=lambda number: self._start_entering(pieces[number]),
+            compute=lambda _, piece: mlp(piece),
+            send=lambda _, share: self._start_leaving(share),
+        )
+        return torch.cat(results, _SEQUENCE)
 
     def _start_entering(self, x: Tensor) -> InFlight:
         if self.options.sequence_parallel:
