@@ -21,13 +21,12 @@ model:
     rope_theta: 8000000
 
 dataset:
-  name: HuggingFaceFW/fineweb-edu
-  subset: sample-100BT
+  name: emozilla/pg19  # whole books: attention stays within a document, so documents must be long
 
 training:
   seq_length: 131072
   global_batch_size: 4
   micro_batch_size: 1
-  total_steps: 20000
+  total_steps: 4000
   learning_rate: 3e-5
-  warmup_steps: 1000
+  warmup_steps: 200

@@ -6,7 +6,8 @@ plugins:
   - compile
   - tp: {size: 8, sequence_parallel: true}
   - pp: {size: 4}
-  - fsdp2
+  # Gathering and reducing in every micro-batch would keep the network busier than the GPUs.
+  - fsdp2: {reshard_after_forward: false, reshard_after_backward: false}
 
 model:
   tokenizer: HuggingFaceTB/SmolLM2-135M  # name your own; the vocabulary has room for a larger one
@@ -24,6 +25,8 @@ model:
 dataset:
   name: HuggingFaceFW/fineweb-edu
   subset: sample-100BT
+  streaming: true
+  lanes: 64
 
 training:
   seq_length: 4096

@@ -22,6 +22,8 @@ model:
 dataset:
   name: HuggingFaceFW/fineweb-edu
   subset: sample-100BT
+  streaming: true
+  lanes: 64
 
 training:
   seq_length: 4096

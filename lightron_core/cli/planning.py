@@ -75,6 +75,7 @@ def _print_plan(plan: dict[str, Any], machine: Machine) -> None:
             ("device", f"{machine.tflops:g} TFLOP/s, {size_in_words(machine.memory)} (--machine)"),
             *(("mesh", axis) for axis in axes),
             ("step", f"{counted(plan['micro_batches'], 'micro-batch')} a rank"),
+            ("rows", f"{plan['seq_length']:,} tokens"),
             *(("", f"{name}: {fact_in_words(value)}") for name, value in plan["facts"].items()),
         ]
     )
@@ -95,6 +96,17 @@ def _print_plan(plan: dict[str, Any], machine: Machine) -> None:
         f" {size_in_words(plan['device_memory'])}, of which {RESERVE:.0%} is kept in reserve: "
         f"the peak is {size_in_words(plan['peak_memory'])}.",
     )
-    console.say(
-        f"A rough estimate, not a measurement: {plan['estimated_step_seconds']:.3g} s a step."
-    )
+    speed, run = plan["estimated_tokens_per_second"], plan["estimated_run_seconds"]
+    rows = [
+        ("step", f"{plan['estimated_step_seconds']:.3g} s, bound by {plan['bound_by']}"),
+        ("speed", f"{speed:,.0f} tokens/s, {speed / plan['ranks']:,.0f} a rank"),
+        ("MFU", f"{plan['estimated_mfu']:.0%}"),
+    ]
+    if run:
+        rows.append(
+            ("run", f"{run / 86400:,.1f} days" if run > 2 * 86400 else f"{run / 3600:.2g} hours")
+        )
+    console.say(("\nEstimates, not measurements", "bold"))
+    console.facts(rows)
+    for warning in plan["warnings"]:
+        console.warn(warning)

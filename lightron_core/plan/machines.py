@@ -21,8 +21,10 @@ class Machine(Options):
     """The memory of a device."""
     tflops: PositiveFloat
     """A device's dense bf16 matmul rate."""
-    efficiency: Annotated[float, Field(gt=0, le=1)] = 0.55
-    """The share of that rate which compute alone reaches."""
+    efficiency: Annotated[float, Field(gt=0, le=1)] = 0.31
+    """The share of that rate which compute alone reaches, without `compile`. The default is
+    fitted to torchtitan's Llama 3.1 8B on H100s at 500 W.
+    """
     inner_gb_per_s: PositiveFloat
     """The link between devices of one machine."""
     outer_gb_per_s: PositiveFloat

@@ -3,14 +3,23 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from lightron_core.config import Config
+from lightron_core.config.course import Course, in_steps
+from lightron_core.data.opening import LONG_ROW, short_documents, training_sources
+from lightron_core.data.stream.source import StreamedSource
 from lightron_core.errors import LightronError
-from lightron_core.loading.source import resolve_model
+from lightron_core.loading.hub import is_hub_name
+from lightron_core.loading.source import ModelSource, resolve_model
 from lightron_core.model.decoder import Decoder
+from lightron_core.model.objective import make_objective
 from lightron_core.plan.machines import Machine
 from lightron_core.plan.rehearsal import Figures, rehearse
+from lightron_core.plan.timing import Timing, Transfer, step_timing
+from lightron_core.remote import is_url
 from lightron_core.run.capacity import check_batch
 from lightron_core.run.preflight import dry_run
 
@@ -18,27 +27,61 @@ from lightron_core.run.preflight import dry_run
 RESERVE = 0.08
 
 
-def step_seconds(
-    flops: float, idle: float, transfers: list[tuple[float, bool, str]], machine: Machine
-) -> float:
-    """An estimate. Weights and gradients travel during compute; activations hold it up."""
-    compute = flops / (machine.tflops * 1e12 * machine.efficiency)
-    seconds: dict[bool, float] = {True: 0.0, False: 0.0}
-    for size, crosses, purpose in transfers:
-        seconds[purpose in ("gradient", "parameter")] += size / machine.bytes_per_second(crosses)
-    # A tenth of what could overlap does not: the first layer's weights, the last one's gradients.
-    return max((compute + seconds[False]) / (1 - idle), seconds[True]) + seconds[True] / 10
-
-
 def for_planning(config: Config) -> Config:
-    """`auto` means a GPU's precision, unless the config says that it runs on CPUs."""
-    training = config.training
-    on_gpus = training.precision == "auto" and training.device != "cpu"
+    """The phase whose passes are largest. `auto` means a GPU's precision, unless on CPUs."""
+    config = max(
+        reversed(config.by_phase().values()),
+        key=lambda phase: phase.training.seq_length * phase.training.micro_batch_size,
+    )
+    on_gpus = config.training.precision == "auto" and config.training.device != "cpu"
     return config.changed(training={"precision": "bf16"}) if on_gpus else config
 
 
+def _tokens_of_run(config: Config) -> int | None:
+    """None for a length in epochs, which depends on the data."""
+    if config.training.epochs:
+        return None
+    course, end = Course(config), in_steps(config).training.total_steps + 1
+    borders = itertools.pairwise(min(step, end) for step in (*course.starts, end))
+    sizes = (each.training.global_batch_size * each.training.seq_length for each in course.configs)
+    return sum(size * (stop - start) for size, (start, stop) in zip(sizes, borders, strict=True))
+
+
+def _slow_gathers(timing: Timing, gathered: set[str], micro_batches: int) -> Iterator[str]:
+    """Of the axes over which weights are gathered, one whose traffic compute cannot hide."""
+    seconds = sum(timing.state_by_axis[axis] for axis in gathered)
+    if seconds > timing.compute:
+        axis = max(gathered, key=timing.state_by_axis.__getitem__)
+        again = f" in its {micro_batches} micro-batches" if micro_batches > 1 else ""
+        yield (
+            f"{axis} moves weights and gradients for {seconds:.2g} s a step{again}, and compute "
+            f"takes {timing.compute:.2g} s. Keep the weights gathered through a step, give each "
+            "rank more tokens, or shard over fewer machines"
+        )
+
+
+def _short_documents(config: Config, source: ModelSource) -> Iterator[str]:
+    """Judged by the first records, if the data is here."""
+    if config.dataset.cross_document or config.training.seq_length < LONG_ROW:
+        return
+    lengths = []
+    for place, options in training_sources(config).items():
+        names = options.name if isinstance(options.name, list) else [options.name]
+        if all(name and not is_hub_name(name) and not is_url(name) for name in names):
+            with suppress(LightronError):
+                stream = StreamedSource(options, config, source, make_objective(config), place)
+                lengths.append(stream.facts["document_length"])
+    if not lengths:
+        yield (
+            "this takes each row to be one document, and the data was not read. If its documents "
+            "are short, long rows teach no long context; `lightron prepare` checks that"
+        )
+    elif warning := short_documents(max(lengths), config.training.seq_length):
+        yield warning
+
+
 def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
-    config = for_planning(config)
+    run_tokens, config = _tokens_of_run(config), for_planning(config)
     check_batch(config, ranks, 1, config.training.seq_length)  # one rank's rows are really made
     source = resolve_model(config.model)
     trainer = dry_run(config, source, ranks)
@@ -61,23 +104,24 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
 
     tokens = training.global_batch_size * training.seq_length
     flops = trainer.model.flops_per_token(training.seq_length) * tokens / ranks
-    seconds = max(
-        step_seconds(
-            flops * ctx.work_factor,
-            ctx.idle_share,
-            [
-                (size, crosses(stage.groups[axis]), purpose)
-                for (axis, purpose), size in stage.traffic.items()
-            ],
-            machine,
-        )
-        for stage in stages
-    )
+    timings = []
+    for stage in stages:
+        transfers = [
+            Transfer(size, crosses(stage.groups[axis]), purpose, axis)
+            for (axis, purpose), size in stage.traffic.items()
+        ]
+        timings.append(step_timing(flops * ctx.work_factor, ctx.idle_share, transfers, machine))
+    timing = max(timings, key=lambda each: each.seconds)
+    gathered = {
+        axis for stage in stages for axis, purpose in stage.traffic if purpose == "parameter"
+    }
+    warnings = [*_slow_gathers(timing, gathered, micro_batches), *_short_documents(config, source)]
     folded = {name: [a for a in axes if a.size > 1] for name, axes in ctx.mesh.folded.items()}
     spans = {name: [axis] for name, axis in ctx.mesh.axes.items()} | folded
     return {
         "ranks": ranks,
         "parameters": sum(math.prod(entry.shape) for entry in ctx.ledger),
+        "seq_length": training.seq_length,
         "micro_batches": micro_batches,
         "mesh": [
             {
@@ -96,7 +140,13 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
         "peak_memory": (peak := max(stage.peak for stage in stages)),
         "device_memory": machine.memory,
         "fits": peak <= machine.memory * (1 - RESERVE),
-        "estimated_step_seconds": seconds,
+        "estimated_step_seconds": timing.seconds,
+        "estimated_tokens_per_second": tokens / timing.seconds,
+        "estimated_mfu": flops / timing.seconds / (machine.tflops * 1e12),
+        "estimated_run_seconds": timing.seconds * run_tokens / tokens if run_tokens else None,
+        "bound_by": timing.bound_by,
+        "seconds_by_axis": dict(timing.by_axis),
+        "warnings": warnings,
     }
 
 

@@ -17,7 +17,8 @@ from lightron_core.loading.source import resolve_model
 from lightron_core.model.decoder import Decoder
 from lightron_core.model.spec import Spec
 from lightron_core.plan.machines import Machine
-from lightron_core.plan.planner import RESERVE, for_planning, make_plan, step_seconds
+from lightron_core.plan.planner import RESERVE, for_planning, make_plan
+from lightron_core.plan.timing import Transfer, step_timing
 from lightron_core.run.preflight import dry_run
 
 _SEARCHED = ("tp", "cp-ulysses", "cp-ring", "ep", "pp", "fsdp2", "ddp", "recompute")
@@ -132,7 +133,8 @@ def _estimate(
     layer_flops = sizes.flops - spec.head_flops
     flops = (layer_flops * (1 + c.recompute / 3) + spec.head_flops) * rows * length
     idle = (c.pp - 1) / (micro_batches + c.pp - 1)
-    return step_seconds(flops / (c.tp * c.cp * c.pp), idle, transfers, machine), memory
+    own_flops, sent = flops / (c.tp * c.cp * c.pp), [Transfer(*each) for each in transfers]
+    return step_timing(own_flops, idle, sent, machine).seconds, memory
 
 
 def search(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:

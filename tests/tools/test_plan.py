@@ -1,7 +1,7 @@
 import pytest
-from helpers import metrics, stack, stored
+from helpers import ROOT, metrics, stack, stored
 
-from lightron_core import LightronError, Step
+from lightron_core import LightronError, Step, load_config
 from lightron_core.plan import rehearsal
 from lightron_core.plan.machines import load_machine
 from lightron_core.plan.planner import make_plan
@@ -146,3 +146,36 @@ def test_a_bad_machine_or_size():
         load_machine("h100", "80")
     with pytest.raises(LightronError, match="Did you mean 'h100'"):
         load_machine("H100", None)
+
+
+def test_it_says_what_bounds_a_step_and_warns_of_two_mistakes(tmp_path):
+    def plan(text, link, **training):
+        config = tiny_config(tmp_path, stack(text), "llama", training=training)
+        return make_plan(
+            config, 2, H100.model_copy(update={"tflops": 1e-3, "inner_gb_per_s": link})
+        )
+
+    quick, slow = plan("fsdp2", 100), plan("fsdp2", 1e-3)
+    assert (quick["bound_by"], quick["warnings"]) == ("compute", [])
+    assert quick["estimated_mfu"] == pytest.approx(H100.efficiency, rel=0.01)
+    assert quick["estimated_run_seconds"] * quick["estimated_tokens_per_second"] == pytest.approx(
+        4 * 7 * 23
+    )
+    assert slow["bound_by"] == "fsdp2" and "in its 2 micro-batches" in slow["warnings"][0]
+    [warning] = plan("cp-ring", 100, seq_length=32_768, global_batch_size=1)["warnings"]
+    assert "rows have 32,768 tokens, but documents only about 1" in warning
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "published"),
+    [("fsdp2", 5762), ("compile, fsdp2", 6667), ("compile, fp8, fsdp2", 8532)],
+)
+def test_it_predicts_torchtitans_published_speed(text, published):
+    changes = ["model.tokenizer=bytes", "training.seq_length=8192", "training.global_batch_size=16"]
+    config = load_config(
+        ROOT / "configs/cluster/llama-8b.yaml", [*changes, "training.micro_batch_size=2"]
+    )
+    plan = make_plan(config.changed(plugins=stack(text)), 8, H100)
+    print(text, plan["estimated_tokens_per_second"] / 8)
+    assert plan["estimated_tokens_per_second"] / 8 == pytest.approx(published, rel=0.2)
