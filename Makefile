@@ -32,9 +32,7 @@ bench: $(INSTALLED)
 	$(BIN)/python benchmarks/slow_link.py
 
 gpu-check: $(DEV)
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no GPU here.')"
-	$(BIN)/python -m pytest -q -m gpu tests/test_gpu.py tests/model/test_attention.py
-	$(BIN)/python benchmarks/race.py gpu --steps 10
+	$(BIN)/python benchmarks/gpu_check.py
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

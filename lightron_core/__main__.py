@@ -13,10 +13,12 @@ from lightron_core.report.streams import protect_streams
 def main() -> int:
     parser = argparse.ArgumentParser("python -m lightron_core", description=__doc__)
     parser.add_argument("--config", required=True, help="a YAML or JSON file")
+    parser.add_argument("--doctor", action="store_true", help="as `lightron doctor`; do not train")
     parser.add_argument("overrides", nargs="*", metavar="key.path=value")
     arguments = parser.parse_intermixed_args()
     protect_streams()
 
+    from lightron_core.run.doctor import examine
     from lightron_core.run.launch import run_guarded
     from lightron_core.run.loop import train
     from lightron_core.run.world import World, torchrun_store, world_of
@@ -30,7 +32,7 @@ def main() -> int:
     def work(world: World) -> int:
         if isinstance(config, LightronError):  # raised once the ranks can talk, to be shown once
             raise config
-        return train(world, config)
+        return (examine if arguments.doctor else train)(world, config)
 
     training = config.training if isinstance(config, Config) else TrainingOptions()
     try:

@@ -11,6 +11,7 @@ from lightron_core.engine.collectives import (
     all_reduce,
     all_to_all,
     copy_to,
+    overlapped,
     redistribute,
     reduce_scatter,
     start_all_gather,
@@ -47,11 +48,14 @@ from lightron_core.model.attention.mask import (
 )
 from lightron_core.model.attention.module import Attend, Attention
 from lightron_core.model.base import Model
-from lightron_core.model.compiling import compile_layer, compiled
+from lightron_core.model.compiling import compile_layer
 from lightron_core.model.declarations import Recurrence, Region, TokenMixer
 from lightron_core.model.decoder import Decoder
+from lightron_core.model.embedding import Embedding
 from lightron_core.model.experts import ExpertGroups, Experts, read_counts
 from lightron_core.model.family import Family
+from lightron_core.model.head import Head
+from lightron_core.model.kernels import Kernel, Operation, fused
 from lightron_core.model.layers import Layer, Mlp, hidden_norm
 from lightron_core.model.linear import Linear
 from lightron_core.model.naming import Join, Naming
@@ -62,7 +66,6 @@ from lightron_core.model.prediction import Prediction, Vocabulary
 from lightron_core.model.rotary import Rotary, rotate
 from lightron_core.model.routing import MixtureOfExperts
 from lightron_core.model.spec import Spec, Unsupported, read_spec
-from lightron_core.model.vocabulary import Embedding, Head
 from lightron_core.parameters import Init, declare, name_matches
 from lightron_core.run.engine import Engine
 
@@ -95,6 +98,7 @@ __all__ = [
     "InFlight",
     "Init",
     "Join",
+    "Kernel",
     "Layer",
     "Layout",
     "LazyTensor",
@@ -108,6 +112,7 @@ __all__ = [
     "Model",
     "Naming",
     "Objective",
+    "Operation",
     "Optimizer",
     "Options",
     "Places",
@@ -141,12 +146,12 @@ __all__ = [
     "blank_result",
     "broadcast_value",
     "compile_layer",
-    "compiled",
     "copy_to",
     "declare",
     "evaluate",
     "even_share",
     "export",
+    "fused",
     "hidden_norm",
     "hookimpl",
     "import_object",
@@ -154,6 +159,7 @@ __all__ = [
     "merge_result",
     "merge_sinks",
     "name_matches",
+    "overlapped",
     "parse_config",
     "read_counts",
     "read_spec",

@@ -14,6 +14,8 @@ NO_TARGET = -100
 PADDING = -1
 SIDE, PAIR_START = "side", "pair_start"
 """The fields of pairs: 0 on the first document and 1 on the second, and where the pair begins."""
+LOSS_SLOPE = "loss_slope"
+"""The key in a batch's extras for what its loss is multiplied by, if that is known."""
 T = TypeVar("T")
 
 

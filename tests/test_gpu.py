@@ -6,6 +6,12 @@ import torch
 from helpers import losses, metrics, stack
 
 from lightron_core.model import gpu
+from lightron_core.model.activations import GATING
+from lightron_core.model.attention.table import ATTENTION, CAPPED_ATTENTION
+from lightron_core.model.experts import GROUPED
+from lightron_core.model.head import LOSS
+from lightron_core.model.linear import ACCUMULATION
+from lightron_core.model.rotary import ROTATION
 from lightron_core.testing import (
     assert_equal_to_one_process,
     make_trainer,
@@ -13,6 +19,8 @@ from lightron_core.testing import (
     tiny_config,
     train,
 )
+from lightron_plugins.families.delta_rule import DELTA_RULE
+from lightron_plugins.fp8 import PRODUCT
 
 pytestmark = pytest.mark.gpu
 INTERLEAVED = "pp: {size: 2, schedule: interleaved}"
@@ -62,3 +70,42 @@ def test_the_host_never_waits_for_the_device_in_forward_or_backward(tmp_path, fa
         pytest.skip("this card has no grouped matmul, so the host reads the experts' counts")
     config = config_for(tmp_path, "", family, precision="bf16")
     assert run_ranks(passes_without_waiting, 1, config) == [True]
+
+
+NEEDS = [
+    *((ATTENTION, width) for width in (64, 128, 192, 256)),
+    (CAPPED_ATTENTION, 128),
+    *((GATING, name) for name in ("silu", "gelu_pytorch_tanh")),
+    *((each,) for each in (ROTATION, GROUPED, ACCUMULATION, LOSS, PRODUCT)),
+    (DELTA_RULE, 128, 128),
+]
+
+
+@pytest.mark.parametrize(
+    ("operation", "kernel", "variant"),
+    [
+        pytest.param(operation, kernel, variant, id=f"{operation.name} {variant}: {kernel.name}")
+        for operation, *variant in NEEDS
+        for kernel in operation.faster
+    ],
+)
+def test_each_kernel_of_the_table(operation, kernel, variant):
+    try:
+        implementation = kernel.load(device := torch.device("cuda", 0))
+    except ImportError as error:
+        pytest.skip(f"it is not installed: {error}")
+    if implementation is None:
+        pytest.skip("it is for other cards")
+    operation.prove(implementation, device, *variant)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_next", "nemotron_h"])
+def test_families_with_blocks_of_their_own(tmp_path, family):
+    runs = [
+        tiny_config(
+            tmp_path / device, [], family, training={"device": device, "precision": precision}
+        )
+        for device, precision in (("cpu", "fp32"), ("cuda", "bf16"))
+    ]
+    train(runs[0]), train(runs[1])
+    assert losses(runs[1]) == pytest.approx(losses(runs[0]), rel=0.02)

@@ -15,7 +15,7 @@ from typer.core import TyperCommand
 from lightron_core.errors import LightronError, printable
 from lightron_core.remote import as_path
 from lightron_core.report.streams import protect_streams
-from lightron_core.run.launch import RankFailure, warm_up
+from lightron_core.run.launch import RankFailure, run_ranks, warm_up
 from lightron_core.version import __version__
 
 app = typer.Typer(
@@ -249,6 +249,23 @@ def generate(
         trust_remote_code=trust_remote_code,
     )
     print(printable(text))
+
+
+@app.command(cls=_TakesConfig)
+def doctor(
+    path: Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="For its axes.")] = None,
+    overrides: Overrides = None,
+    ranks: Ranks = None,
+) -> None:
+    """Show versions, devices, kernels and bandwidths. It exits with 1 if a kernel fails."""
+    warm_up()
+    from lightron_core.run.doctor import examine, stand_in_config
+    from lightron_core.run.preflight import default_ranks
+
+    if ranks and not path:
+        raise LightronError("--ranks: give a config too, whose axes are then measured.")
+    config = _load(path, overrides) if path else stand_in_config()
+    raise typer.Exit(max(run_ranks(examine, ranks or default_ranks(config), config)))
 
 
 @app.command()

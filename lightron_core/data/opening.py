@@ -20,6 +20,7 @@ from lightron_core.errors import LightronError
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.objective import make_objective
 
+LONG_ROW = 32_768
 _CUT_PROMPTS = (
     "`dataset.packing: concat` cuts examples at the end of each row, and so parts some answers "
     "from their prompts. `whole` keeps them together"
@@ -47,6 +48,16 @@ class CorpusFacts:
     """Whether rows come from the data's own files, whose reading may fail."""
     summary: list[str]
     warnings: list[str]
+
+
+def short_documents(length: float, seq_length: int) -> str | None:
+    """A warning, if rows are long for the sake of documents that are far shorter."""
+    if seq_length < LONG_ROW or length > seq_length / 8:
+        return None
+    return (
+        f"rows have {seq_length:,} tokens, but documents only about {length:,.0f}. Attention stays "
+        "within a document, so this teaches no long context. Use longer documents or shorter rows"
+    )
 
 
 def training_sources(config: Config, phase: int = 0) -> dict[str, SourceOptions]:
@@ -130,6 +141,10 @@ class OpenedData:
         keys: list[str] = []
         for place, source in training_sources(config, phase).items():
             keys.append(self._open_source(source, phase, place, keys, earlier))
+        longest = max(facts["document_length"] for facts in self._found[-len(keys) :])
+        warning = short_documents(longest, config.training.seq_length)
+        if warning and not dataset.cross_document and dataset.packing == "concat":
+            self._warnings.append(warning)
         total = sum(source.weight for source in dataset.sources)
         weights = [source.weight for source in dataset.sources]
         if not self.mixes or (self.mixes[-1].keys, self.mixes[-1].weights) != (keys, weights):
@@ -176,7 +191,11 @@ class OpenedData:
             kept.use(earlier[key], rows, dataset.shuffle)
             self.packed.append(rows)
             facts, description = (
-                store.facts | {"has_labels": store.has_labels},
+                store.facts
+                | {
+                    "has_labels": store.has_labels,
+                    "document_length": rows.facts["tokens"] / rows.facts["examples"],
+                },
                 describe(rows, True),
             )
         self._found.append(facts)

@@ -11,6 +11,7 @@ layers of one kind share a graph.
 
 import functools
 import importlib
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -60,15 +61,19 @@ def opaque(like: Callable[..., Tensor | None]) -> Callable[[Function], Function]
                     return untraced(*arguments)
             if (result := like(*arguments)) is None:
                 return untraced(*arguments)
-            return _forward(name, " ".join(kinds), tensors, result.shape, result.dtype)[0]
+            return _forward(name, " ".join(kinds), tensors, result.shape, result.dtype, None)[0]
 
         return call
 
     return cast(Callable[[Function], Function], decorate)
 
 
+def _blank_carrier() -> Tensor:
+    return torch.empty(1, dtype=torch.uint8, device="cpu")
+
+
 def _carrying(payload: object) -> Tensor:
-    carrier = torch.empty(1, dtype=torch.uint8, device="cpu")
+    carrier = _blank_carrier()
     vars(carrier.untyped_storage())["payload"] = payload
     return carrier
 
@@ -134,7 +139,12 @@ def _unshared(tensor: Tensor, others: Sequence[Tensor]) -> Tensor:
 
 @torch.library.custom_op("lightron::opaque", mutates_args=())
 def _forward(
-    name: str, kinds: str, tensors: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype
+    name: str,
+    kinds: str,
+    tensors: Sequence[Tensor],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    after: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The result, and a carrier with its autograd graph. `kinds` has a word for each argument."""
     gradients, numbered = _Gradients(), enumerate(tensors)
@@ -159,9 +169,13 @@ def _forward(
 
 @torch.library.custom_op("lightron::opaque_backward", mutates_args=())
 def _backward(
-    gradient: Tensor, graph: Tensor, numbers: Sequence[int], likes: Sequence[Tensor]
+    gradient: Tensor,
+    graph: Tensor,
+    numbers: Sequence[int],
+    likes: Sequence[Tensor],
+    after: Tensor | None,
 ) -> list[Tensor]:
-    """The gradients of the tensors `numbers`. Parameters get theirs on the way, as without it."""
+    """The gradients of the tensors `numbers`, and a carrier. Parameters get theirs on the way."""
     root: GradientEdge | None
     root, gradients = _payload(graph)
     gradients.are_awaited = True
@@ -174,7 +188,7 @@ def _backward(
         found = gradients.values.pop(number, None)
         found = torch.zeros_like(like) if found is None else found
         results.append(_unshared(found, [gradient, *results]))
-    return results
+    return [*results, _carrying(None)]
 
 
 def _with_kinds(kinds: str, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
@@ -183,14 +197,15 @@ def _with_kinds(kinds: str, tensors: Sequence[Tensor]) -> list[tuple[str, Tensor
 
 @_forward.register_fake
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
-    _, kinds, tensors, shape, dtype = arguments
+    _, kinds, tensors, shape, dtype, _ = arguments
     first = next(x for kind, x in _with_kinds(kinds, tensors) if kind != "carrier")
-    return first.new_empty(shape, dtype=dtype), torch.empty(1, dtype=torch.uint8, device="cpu")
+    return first.new_empty(shape, dtype=dtype), _blank_carrier()
 
 
 @_backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    return [like.new_empty(like.shape) for like in arguments[-1]]
+    _, _, _, likes, _ = arguments
+    return [*(like.new_empty(like.shape) for like in likes), _blank_carrier()]
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -206,12 +221,29 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Any, ...]:
     likes = [gradient.new_empty(shape, dtype=dtype) for shape, dtype in ctx.forms.values()]
-    results = _backward(gradient, ctx.saved_tensors[0], list(ctx.forms), likes)
+    *results, _ = _backward(gradient, ctx.saved_tensors[0], list(ctx.forms), likes, None)
     found = dict(zip(ctx.forms, results, strict=True))
-    return None, None, [found.get(number) for number in range(ctx.count)], None, None
+    return None, None, [found.get(number) for number in range(ctx.count)], None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_keep)
 # Ranks must communicate in one order, so no compiler may move, merge or drop these calls.
 for _operator in (_forward, _backward):
     _operator.register_effect(EffectType.ORDERED)
+
+
+def chain_calls(graph: torch.fx.Graph) -> None:
+    """Give each call the last result of the one before as `after`. Inductor's scheduler follows
+    only such edges, and would otherwise swap two sums on one rank and not on another.
+    """
+    ours = torch.ops.lightron.opaque.default, torch.ops.lightron.opaque_backward.default
+    previous = None
+    for node in list(graph.nodes):
+        is_effect = node.target is torch.ops.higher_order.with_effects
+        if (node.args[1] if is_effect else node.target) not in ours:
+            continue
+        while previous is not None and not isinstance(results := previous.meta["val"], Tensor):
+            with graph.inserting_before(node):
+                previous = graph.call_function(operator.getitem, (previous, len(results) - 1))
+            previous.meta["val"] = results[-1]
+        node.args, previous = (*node.args[:-1], previous), node

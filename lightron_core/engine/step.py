@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
+from lightron_core.batches import LOSS_SLOPE
 from lightron_core.engine.layout import TOKENS
 from lightron_core.engine.protocols import Chunk, HasStatistics, Trainable
 from lightron_core.engine.rates import learning_rate
+from lightron_core.engine.stack import changes_model
 from lightron_core.errors import LightronError
 
 if TYPE_CHECKING:
@@ -115,6 +117,9 @@ class Step(HasStatistics):
                 for module in self._model.last_modules() if chunk.last else ():
                     hooks.enter_context(module.register_forward_pre_hook(self._watch, prepend=True))
             self._added_losses = []
+            # A plugin that changes the model may also change its loss on the way out.
+            is_plain = not any(map(changes_model, self._ctx.stack.plugins))
+            self.batches[index].extras[LOSS_SLOPE] = 1 / max(self.count, 1) if is_plain else None
             output = self._model(self.batches[index], chunk, inputs)
             added, self._added_losses = self._added_losses, None
             extras = [output.extra_loss, *added]

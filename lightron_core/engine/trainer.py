@@ -19,6 +19,7 @@ from lightron_core.engine.ledger import Role
 from lightron_core.engine.optimizer import Optimizer, OptimizerState
 from lightron_core.engine.plugin import Trait
 from lightron_core.engine.protocols import HasStatistics, Trainable
+from lightron_core.engine.rounding import keeping_rounded_copies
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.step import Step, notify
 
@@ -153,7 +154,9 @@ class Trainer(Generic[ModelT]):
             self._token_sums.prepare()
             if overlaps:
                 step.gradients_final.append(self._token_sums.add)
-        self.ctx.stack.schedule_step(ctx=self.ctx, step=step)
+        # A plugin that shards a weight makes and frees the whole of it by itself.
+        with keeping_rounded_copies(e.tensor for e in self.ctx.ledger.held() if e.view is None):
+            self.ctx.stack.schedule_step(ctx=self.ctx, step=step)
         step.check_complete()
         if step.training:
             if not overlaps:

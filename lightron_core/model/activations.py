@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightron_core.model.kernels import Kernel, Operation, fused
+
 
 class Activation(NamedTuple):
     function: Callable[[Tensor], Tensor]
@@ -33,27 +35,47 @@ ACTIVATIONS = {
 }
 
 
+def _gate(name: str, gate: Tensor, up: Tensor) -> Tensor:
+    return ACTIVATIONS[name].function(gate).mul_(up)
+
+
+def _gate_backward(name: str, gate: Tensor, up: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    activation = ACTIVATIONS[name]
+    return activation.backward(gradient * up, gate), activation.function(gate).mul_(gradient)
+
+
+def _exercise(passes: Any, draw: Any, name: str) -> list[Tensor]:
+    (forward, backward), gate, up = passes, draw(37, 72), draw(37, 72)
+    return [forward(name, gate, up), *backward(name, gate, up, draw(37, 72))]
+
+
+GATING = Operation(
+    "gating",
+    (_gate, _gate_backward),
+    [Kernel("Inductor", lambda _: (fused(_gate), fused(_gate_backward)))],
+    _exercise,
+)
+
+
 class _Gated(torch.autograd.Function):
     """Computes the activation again in backward, and so saves a quarter of an MLP's memory."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, name: str) -> Tensor:
         ctx.save_for_backward(gate, up)
-        ctx.activation = activation
-        return activation.function(gate).mul_(up)
+        forward, ctx.gradients = GATING.on(gate, name)
+        ctx.name_of_activation = name
+        return forward(name, gate, up)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        gate, up = ctx.saved_tensors
-        gate_gradient = ctx.activation.backward(gradient * up, gate)
-        return gate_gradient, ctx.activation.function(gate).mul_(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.gradients(ctx.name_of_activation, *ctx.saved_tensors, gradient), None
 
 
 def activate(name: str, x: Tensor, times: Tensor | None = None) -> Tensor:
     """The activation `name` of `x`, multiplied by `times` if that is given."""
-    activation = ACTIVATIONS[name]
     if times is None:
-        return activation.function(x)
+        return ACTIVATIONS[name].function(x)
     if torch.compiler.is_compiling():
-        return activation.function(x) * times
-    return _Gated.apply(x, times, activation)
+        return ACTIVATIONS[name].function(x) * times
+    return _Gated.apply(x, times, name)

@@ -1,6 +1,7 @@
 """Compiles a layer as one graph, in which attention, experts and communication are operators."""
 
-from collections.abc import Callable
+import inspect
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightron_core.batches import Batch
-from lightron_core.engine.opaque import give_carrier
+from lightron_core.engine.opaque import chain_calls, give_carrier
 from lightron_core.model.layers import Layer
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
@@ -21,17 +22,26 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
 _MOST_GRAPHS = 64  # for each kind of layer: training or not, one row or several, and so on
 
 
-def compiled(
-    function: Callable[..., Any], backend: str, dynamic: bool | None = None
-) -> Callable[..., Any]:
-    """`function` compiled with the options that keep ranks alike."""
-    options = _INDUCTOR_OPTIONS if backend == "inductor" else None
-    return torch.compile(function, backend=backend, dynamic=dynamic, options=options)
+@cache
+def _chaining() -> Any:
+    from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+    class Chaining(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            chain_calls(graph)
+
+        def uuid(self) -> bytes:  # part of the key of Inductor's cache
+            return get_hash_for_files((inspect.getfile(chain_calls),))
+
+    return Chaining()
 
 
 def compile_layer(layer: Layer, backend: str) -> None:
     """Compile `layer.compute` at its first call. Rows and lengths may then change freely."""
-    compute, is_ready = compiled(layer.compute, backend), False
+    options = None
+    if backend == "inductor":
+        options = _INDUCTOR_OPTIONS | {"post_grad_custom_post_pass": _chaining()}
+    compute, is_ready = torch.compile(layer.compute, backend=backend, options=options), False
 
     def run(x: Any, batch: Batch, phases: Any) -> Any:
         nonlocal is_ready

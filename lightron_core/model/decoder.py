@@ -15,14 +15,15 @@ from lightron_core.model.attention.module import Attention
 from lightron_core.model.audit import audit
 from lightron_core.model.base import Model, Output
 from lightron_core.model.declarations import End
+from lightron_core.model.embedding import Embedding
 from lightron_core.model.experts import Experts
+from lightron_core.model.head import Head
 from lightron_core.model.layers import Layer, Mlp, hidden_norm
 from lightron_core.model.linear import Linear
 from lightron_core.model.logits import HeadLogits
 from lightron_core.model.rotary import Rotary
 from lightron_core.model.routing import MixtureOfExperts
 from lightron_core.model.spec import Spec
-from lightron_core.model.vocabulary import Embedding, Head
 
 if TYPE_CHECKING:
     from lightron_core.engine.context import Context

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,9 +15,11 @@ from torch._subclasses.fake_tensor import is_fake
 from lightron_core.engine.gradients import gradient_of
 from lightron_core.engine.layout import even_share
 from lightron_core.engine.protocols import Backlog
+from lightron_core.engine.rounding import rounded
 from lightron_core.model import gpu
-from lightron_core.model.activations import activate
+from lightron_core.model.activations import GATING, activate
 from lightron_core.model.declarations import Region
+from lightron_core.model.kernels import Kernel, Operation
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.spec import Spec
 from lightron_core.parameters import declare
@@ -32,16 +35,22 @@ def read_counts(counts: Tensor, expected_total: int) -> list[int]:
 class ExpertGroups:
     """Which rows belong to which expert."""
 
-    def __init__(self, counts: Tensor, x: Tensor, weights: Sequence[Tensor]) -> None:
-        self.counts = counts
-        aligned = all(size % 8 == 0 for weight in weights for size in weight.shape[1:])
-        fits = x.dtype == torch.bfloat16 and aligned and len(x) > 0
-        self.fused = fits and gpu.has_grouped_matmul(x.device)
-        if self.fused:
-            self.ends = counts.cumsum(0, dtype=torch.int32)
-        else:
-            borders = accumulate(read_counts(counts, len(x)), initial=0)
-            self.rows = [slice(*pair) for pair in pairwise(borders)]
+    def __init__(
+        self, counts: Tensor, x: Tensor, weights: Sequence[Tensor], matmul: Any = torch.matmul
+    ) -> None:
+        self.counts, self._tokens, self._matmul = counts, len(x), matmul
+        is_aligned = all(size % 8 == 0 for weight in weights for size in weight.shape[1:])
+        self.fused = is_aligned and len(x) > 0 and matmul is torch.matmul and GROUPED.on(x)
+
+    @cached_property
+    def ends(self) -> Tensor:
+        return self.counts.cumsum(0, dtype=torch.int32)
+
+    @cached_property
+    def rows(self) -> list[slice]:
+        """Reading them makes the host wait for the device."""
+        borders = accumulate(read_counts(self.counts, self._tokens), initial=0)
+        return [slice(*pair) for pair in pairwise(borders)]
 
     def for_each_token(self, values: Tensor, tokens: int) -> Tensor:
         """[experts, ...] as [tokens, ...]."""
@@ -51,20 +60,46 @@ class ExpertGroups:
         if self.fused:
             return F.grouped_mm(x, matrices, offs=self.ends)
         y = x.new_empty(len(x), matrices.shape[-1])
-        for rows, matrix in zip(self.rows, matrices, strict=True):
-            if rows.stop > rows.start:
+        for rows, matrix in self._busy(matrices):
+            if self._matmul is torch.matmul:
                 torch.mm(x[rows], matrix, out=y[rows])
+            else:
+                y[rows] = self._matmul(x[rows], matrix)
         return y
 
     def add_products(self, totals: Tensor, gradient: Tensor, x: Tensor) -> None:
         if self.fused:
             products = F.grouped_mm(gradient.T, x, offs=self.ends)
-            idle = self.ends.diff(prepend=self.ends.new_zeros(1)) == 0
-            totals += products.masked_fill_(idle[:, None, None], 0)  # the kernel may skip them
-        else:
-            for rows, total in zip(self.rows, totals, strict=True):
-                if rows.stop > rows.start:
-                    add_product(total, gradient[rows].T, x[rows], total.dtype)
+            totals += products.masked_fill_(self.counts[:, None, None] == 0, 0)  # it may skip them
+            return
+        for rows, total in self._busy(totals):
+            if self._matmul is torch.matmul:
+                add_product(total, gradient[rows].T, x[rows], total.dtype)
+            else:
+                total += self._matmul(gradient[rows].T, x[rows])
+
+    def _busy(self, matrices: Tensor) -> list[tuple[slice, Tensor]]:
+        return [(r, matrices[n]) for n, r in enumerate(self.rows) if r.stop > r.start]
+
+
+def _exercise(is_fused: bool, draw: Any) -> list[Tensor]:
+    x, matrices, gradient = draw(40, 24), draw(4, 16, 24), draw(40, 16)
+    groups = ExpertGroups(torch.tensor([3, 0, 36, 1], device=x.device), x[:0], [])
+    groups.fused, groups._tokens = is_fused, len(x)
+    groups.add_products(totals := draw(4, 16, 24).float(), gradient, x)
+    return [groups.multiply(x, matrices.mT), groups.multiply(gradient, matrices), totals]
+
+
+GROUPED = Operation(
+    "experts",
+    False,
+    [
+        Kernel(
+            "grouped matmul", lambda device: gpu.has_grouped_matmul(device) or None, is_assumed=True
+        )
+    ],
+    _exercise,
+)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -74,7 +109,7 @@ class _GroupedLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.groups, ctx.backlog = weight, groups, backlog
-        return groups.multiply(x, weight.to(x.dtype).mT)
+        return groups.multiply(x, rounded(weight, x.dtype).mT)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -84,7 +119,7 @@ class _GroupedLinear(torch.autograd.Function):
             ctx.backlog.submit(lambda: groups.add_products(gradient_of(weight), gradient, x))
         elif weight.requires_grad:
             groups.add_products(weight_gradient := torch.zeros_like(weight), gradient, x)
-        return groups.multiply(gradient, weight.to(x.dtype)), weight_gradient, None, None
+        return groups.multiply(gradient, rounded(weight, x.dtype)), weight_gradient, None, None
 
 
 class Experts(Region):
@@ -106,6 +141,9 @@ class Experts(Region):
         self.backlog = Backlog()
         self.dispatch: Callable[[Tensor, Tensor], Tensor] = lambda x, n: self.compute(x, n)
         """The seam: from tokens sorted by expert, and every expert's count, to their outputs."""
+        self.matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+        """As in `Linear`."""
+        self.operations: list[tuple[Any, ...]] = [(GROUPED,), (GATING, spec.activation)]
         self._meanwhile: list[Callable[[], None]] = []
 
     def run_meanwhile(self) -> None:
@@ -116,7 +154,7 @@ class Experts(Region):
     def compute(self, x: Tensor, counts: Tensor) -> Tensor:
         """Apply the experts on this rank to [tokens, hidden], sorted by them."""
         matrices = [each for each in self.parameters() if each.ndim == 3]
-        return self.apply_all(x, ExpertGroups(counts, x, matrices))
+        return self.apply_all(x, ExpertGroups(counts, x, matrices, self.matmul))
 
     def apply_all(self, x: Tensor, groups: ExpertGroups) -> Tensor:
         """What each expert computes. A family with other experts overrides it."""

@@ -97,7 +97,7 @@ class _WholeLogits:
     logits: Tensor
     targets: Tensor
 
-    def cross_entropy(self) -> Tensor:
+    def cross_entropy(self, slope: float | None) -> Tensor:
         return F.cross_entropy(self.logits, self.targets, reduction="sum")
 
     def normalisers_and_targets(self) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightron_core.batches import Batch
-from lightron_core.model.activations import activate
+from lightron_core.model.activations import GATING, activate
 from lightron_core.model.attention.module import Attention
 from lightron_core.model.declarations import Region
 from lightron_core.model.linear import Linear
@@ -23,6 +23,7 @@ class Mlp(Region):
         self.up_proj = Linear(hidden, ffn, spec.init, bias=spec.mlp_bias)
         self.down_proj = Linear(ffn, hidden, spec.init, bias=spec.mlp_bias)
         self._activation = spec.activation
+        self.operations = [(GATING, spec.activation)] if spec.gated else []
 
     def forward(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:

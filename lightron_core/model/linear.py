@@ -4,16 +4,18 @@ Autograd would make each weight's gradient afresh and add it in a second pass. D
 that pass, keeps the sum in the weight's precision, and lets a schedule split backward in two.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightron_core.engine.gradients import gradient_dtype
+from lightron_core.engine.gradients import gradient_dtype, gradient_of
 from lightron_core.engine.opaque import opaque
 from lightron_core.engine.protocols import Backlog
-from lightron_core.model import gpu
+from lightron_core.engine.rounding import rounded
+from lightron_core.model.kernels import Kernel, Operation
 from lightron_core.parameters import Init, declare
 
 Dim = tuple[str, int]
@@ -26,35 +28,55 @@ def bypasses_autograd(weight: Tensor) -> bool:
     return weight.is_leaf and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
-def add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    """`total + left @ right` in `dtype`: in place, or without zeros to start from."""
+def _add_in_two_passes(total: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return total.add_(left @ right, alpha=scale)
+
+
+def _add_in_the_kernel(total: Tensor, left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return torch.addmm(total, left, right, out_dtype=total.dtype, alpha=scale, out=total)
+
+
+ACCUMULATION = Operation(
+    "fp32 sums of products",
+    _add_in_two_passes,
+    [Kernel("cuBLAS", lambda _: _add_in_the_kernel, is_assumed=True)],
+    lambda add, draw: [add(draw(24, 40).float(), draw(37, 24).T, draw(37, 40), 0.5)],
+)
+
+
+def add_product(
+    total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype, scale: float = 1
+) -> Tensor:
+    """`total + scale * left @ right` in `dtype`: in place, or without zeros to start from."""
     if total is None:
-        return (left @ right).to(dtype)
+        product = (left @ right).to(dtype)
+        return product if scale == 1 else product.mul_(scale)
     if total.dtype == left.dtype:
-        return total.addmm_(left, right)
-    if left.dtype == torch.bfloat16 and gpu.adds_bf16_products_in_fp32(left.device):
-        return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    return total.add_(left @ right)
+        return total.addmm_(left, right, alpha=scale)
+    return ACCUMULATION.on(left)(total, left, right, scale)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, backlog: Backlog) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, module: "Linear") -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.backlog = weight, backlog
-        return x @ weight.to(x.dtype).T
+        ctx.weight, ctx.module = weight, module
+        return module.matmul(x, rounded(weight, x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        [x], weight = ctx.saved_tensors, ctx.weight
+        [x], weight, matmul = ctx.saved_tensors, ctx.weight, ctx.module.matmul
 
         def add_weight_gradient() -> None:
             left, right = gradient.flatten(0, -2).T, x.flatten(0, -2)
-            weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight))
+            if matmul is torch.matmul:
+                weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight))
+            else:
+                gradient_of(weight).add_(matmul(left, right))
 
         if weight.requires_grad:
-            ctx.backlog.submit(add_weight_gradient)
-        return gradient @ weight.to(x.dtype), None, None
+            ctx.module.backlog.submit(add_weight_gradient)
+        return matmul(gradient, rounded(weight, x.dtype)), None, None
 
 
 class Linear(nn.Module):
@@ -73,10 +95,13 @@ class Linear(nn.Module):
         self.adds_bias = True
         """False on all but one of the ranks whose outputs are summed."""
         self.backlog = Backlog()
+        self.matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+        """The seam for its three products: forward, and both of backward."""
+        self.operations: list[tuple[Any, ...]] = [(ACCUMULATION,)]
 
     def forward(self, x: Tensor) -> Tensor:
         # A compiled graph differentiates an opaque call only if an input needs it.
-        is_opaque = hasattr(self, "_carrier") and x.requires_grad
+        is_opaque = hasattr(self, "_carrier") and (x.requires_grad or not torch.is_grad_enabled())
         if torch.compiler.is_compiling() and not is_opaque:
             y = F.linear(x, self.weight.to(x.dtype))
         else:
@@ -86,5 +111,5 @@ class Linear(nn.Module):
     @opaque(like=lambda self, x: x.new_empty(*x.shape[:-1], self.weight.shape[0]))
     def _multiply(self, x: Tensor) -> Tensor:
         if bypasses_autograd(self.weight):
-            return _Linear.apply(x, self.weight, self.backlog)
+            return _Linear.apply(x, self.weight, self)
         return F.linear(x, self.weight.to(x.dtype))

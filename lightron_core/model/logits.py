@@ -17,10 +17,12 @@ from torch import Tensor
 
 from lightron_core.batches import Batch
 from lightron_core.engine.layout import even_share
+from lightron_core.engine.rounding import rounded
+from lightron_core.model.embedding import localise
+from lightron_core.model.head import Head, piece_size
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.prediction import FrozenLogits, Vocabulary
-from lightron_core.model.vocabulary import Head, localise, piece_size
 
 _TEMPORARIES = 8  # about how many tensors like its logits a function of them holds
 
@@ -37,7 +39,7 @@ class _InPieces(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, head: Head, pieces: list[slice], reading: _Reading
     ) -> Tensor:
-        matrix = weight.to(x.dtype)
+        matrix = rounded(weight, x.dtype)
         parts = [reading.values(_logits(x[p], matrix, head)[0], p) for p in pieces]
         ctx.save_for_backward(x, values := torch.cat(parts))
         ctx.weight, ctx.head, ctx.pieces, ctx.reading = weight, head, pieces, reading
@@ -46,7 +48,11 @@ class _InPieces(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, values), weight = ctx.saved_tensors, ctx.weight
-        matrix, x_gradient, exact = weight.to(x.dtype), torch.empty_like(x), at_least_fp32(x.dtype)
+        matrix, x_gradient, exact = (
+            rounded(weight, x.dtype),
+            torch.empty_like(x),
+            at_least_fp32(x.dtype),
+        )
         in_place = bypasses_autograd(weight) and getattr(weight.grad, "dtype", None) == exact
         total = weight.grad if in_place else None
         for piece in ctx.pieces:
@@ -157,8 +163,9 @@ class HeadLogits:
     batch: Batch
     tied: Tensor | None
 
-    def cross_entropy(self) -> Tensor:
-        return self.head(self.x, self.batch["targets"], self.batch.extras["scored"], self.tied)
+    def cross_entropy(self, slope: float | None) -> Tensor:
+        with self.head._knowing(slope):
+            return self.head(self.x, self.batch["targets"], self.batch.extras["scored"], self.tied)
 
     def normalisers_and_targets(self) -> Tensor:
         return self._in_pieces(piece_size(self.x.dtype), _NormalisersAndTargets)

@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from lightron_core.batches import NO_TARGET, PADDING, PAIR_START, SIDE, Batch, to_device
+from lightron_core.batches import LOSS_SLOPE, NO_TARGET, PADDING, PAIR_START, SIDE, Batch, to_device
 from lightron_core.engine.collectives import all_reduce, copy_to
 from lightron_core.engine.group import Group
 
@@ -39,7 +39,7 @@ class FrozenLogits(Protocol):
 class Logits(Protocol):
     """The logits of the tokens that have a target, in order. They need never exist all at once."""
 
-    def cross_entropy(self) -> Tensor: ...
+    def cross_entropy(self, slope: float | None) -> Tensor: ...
     def normalisers_and_targets(self) -> Tensor: ...
     def map(self, function: Callable[..., Tensor], others: tuple[FrozenLogits, ...]) -> Tensor: ...
     def frozen(self) -> FrozenLogits: ...
@@ -64,9 +64,13 @@ class Prediction:
         """True at one token of each pair. A pair's loss is summed there, so it counts once."""
         return (self.batch["positions"] == 0) & (self.batch[SIDE] == 0)
 
-    def cross_entropy(self) -> Tensor:
-        """The sum over the targets. It is a quarter less work than summing `logprobs`."""
-        return self._logits.cross_entropy()
+    def cross_entropy(self, is_loss: bool = False) -> Tensor:
+        """The sum over the targets. It is a quarter less work than summing `logprobs`.
+
+        `is_loss` promises that it is returned as the loss unchanged. The head's gradient then
+        needs no buffer of its own.
+        """
+        return self._logits.cross_entropy(self.batch.extras.get(LOSS_SLOPE) if is_loss else None)
 
     @cached_property
     def logprobs(self) -> Tensor:

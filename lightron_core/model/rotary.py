@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightron_core.model.kernels import Kernel, Operation, fused
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.spec import Unsupported
 
@@ -47,18 +48,33 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return turned.flatten(-2)
 
 
+def _turn_as_formula(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    (first, second), sin = x.chunk(2, dim=-1), sin * direction
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def _exercise(turn: Any, draw: Any) -> list[Tensor]:
+    x, cos, sin = draw(2, 37, 3, 24), draw(2, 37, 1, 12), draw(2, 37, 1, 12)
+    return [turn(x, cos, sin, direction) for direction in (1, -1)]
+
+
+ROTATION = Operation(
+    "RoPE", _turn, [Kernel("Inductor", lambda _: fused(_turn_as_formula))], _exercise
+)
+
+
 class _Rotate(torch.autograd.Function):
     """The gradient of a rotation is the rotation back, so nothing of `x` is saved."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
+        return ROTATION.on(x)(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turn(gradient, cos, sin, -1), None, None
+        return ROTATION.on(gradient)(gradient, cos, sin, -1), None, None
 
 
 def rotate(x: Tensor, phases: Phases | None) -> Tensor:
@@ -67,7 +83,6 @@ def rotate(x: Tensor, phases: Phases | None) -> Tensor:
         return x
     if (width := 2 * phases[0].shape[-1]) < x.shape[-1]:
         return torch.cat([rotate(x[..., :width], phases), x[..., width:]], dim=-1)
-    if not torch.compiler.is_compiling():
-        return _Rotate.apply(x, *phases)
-    (cos, sin), (first, second) = phases, x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    if torch.compiler.is_compiling():
+        return _turn_as_formula(x, *phases, 1)
+    return _Rotate.apply(x, *phases)

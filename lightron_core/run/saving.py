@@ -68,11 +68,13 @@ class Saver:
         background = self._config.checkpoint.background
         # Weights that another rank writes are kept too, to see that the copies still agree.
         state = [
-            held._replace(tensor=held.tensor.to("cpu", copy=background))
+            held._replace(tensor=_on_host(held.tensor, copy=background))
             for trainer in self._trainers
             for held in held_state(trainer)
             if held.writer == self._rank or held.piece.key.startswith(WEIGHTS)
         ]
+        if self._trainer.ctx.device.type == "cuda":
+            torch.cuda.synchronize()
         options, optimizer = self._config.checkpoint, self._trainer.optimizer
         progress = {
             "step": step,
@@ -252,6 +254,14 @@ class Saver:
                 facts = describe_file(path)
             sync(path)
         return facts
+
+
+def _on_host(tensor: Tensor, copy: bool) -> Tensor:
+    """A GPU's copy is only started. torch keeps its pinned buffer for the next save."""
+    if tensor.is_cpu:
+        return tensor.clone() if copy else tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return pinned.copy_(tensor, non_blocking=True)
 
 
 class _Relay:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from lightron_core.batches import Row
@@ -24,6 +25,7 @@ from lightron_core.engine.trainer import Trainer
 from lightron_core.loading.source import ModelSource
 from lightron_core.loading.weights import FirstWeights
 from lightron_core.model.base import Model
+from lightron_core.model.kernels import choose_for
 from lightron_core.report.console import Console
 from lightron_core.run.assembly import assemble
 from lightron_core.run.capacity import check_batch, check_model
@@ -68,6 +70,8 @@ class Session:
         self.trainer = assemble(config, self.source, device, store, stack)
         self.ctx = self.trainer.ctx
         check_model(self.trainer, device, world.local_size, row_length=1)
+        if device.type != "cpu" and self.ctx.dtype == torch.bfloat16:
+            self._prove_kernels()
         other = self._first_rank_first(lambda: resolve_second(self.trainer, self.source, teacher))
         second = attach_second(self.trainer, other, store)
         # A reference is part of the run's state. A teacher is read from its own files each time.
@@ -80,6 +84,17 @@ class Session:
         self._corpus: Corpus | None = None
         self.data: CorpusFacts | None = None
         self.identity = self._identity()
+
+    def _prove_kernels(self) -> None:
+        with self._long_task():
+            choices = choose_for(self.trainer.model, self.ctx.device)
+        own = {name: (choice.name, choice.failures) for name, choice in choices.items()}
+        found = [
+            (name, *each) for theirs in self.world.gather(own) for name, each in theirs.items()
+        ]
+        used = dict.fromkeys(f"{kernel} for {name}" for name, kernel, _ in found)
+        self.ctx.facts["kernels"] = ", ".join(used)
+        self.ctx.warnings += dict.fromkeys(each for *_, failures in found for each in failures)
 
     def _first_rank_first(self, ask: Callable[[], T]) -> T:
         """The first rank asks the hub what names stand for, and the others keep to that."""

@@ -1,4 +1,4 @@
-"""torch.compile: one graph for each kind of layer, and one for the loss's passes over the logits.
+"""torch.compile: one graph for each kind of layer.
 
 The graph has the norms, RoPE, activations and routers, which the compiler fuses. Projections,
 attention, experts and communication stand in it as operators that run as they do without it. So
@@ -8,7 +8,7 @@ weight gradients are still added in place or postponed, and other documents need
 from types import MappingProxyType
 from typing import Literal
 
-from lightron_core import Decoder, Head, Layer, Options, Plugin, compile_layer, compiled, hookimpl
+from lightron_core import Context, Decoder, Layer, Options, Plugin, compile_layer, hookimpl
 
 
 class CompileOptions(Options):
@@ -17,7 +17,7 @@ class CompileOptions(Options):
 
 
 class Compile(Plugin):
-    """Compile each layer, and the loss, with torch.compile."""
+    """Compile each layer with torch.compile."""
 
     options_model = CompileOptions
     needs_seams = True
@@ -25,8 +25,7 @@ class Compile(Plugin):
     test_options = MappingProxyType({"backend": "aot_eager"})
 
     @hookimpl
-    def wrap_model(self, model: Decoder) -> None:
+    def wrap_model(self, ctx: Context, model: Decoder) -> None:
+        ctx.work_factor *= 5762 / 6667  # torchtitan's tokens a second for an 8B, without and with
         for layer in model.modules_of(Layer):
             compile_layer(layer, self.options.backend)
-        for head in model.modules_of(Head):
-            head.score = compiled(head.score, self.options.backend, dynamic=True)

@@ -19,7 +19,7 @@ from lightron_core import (
     declare,
 )
 from lightron_plugins.families.convolution import Taps, part_of
-from lightron_plugins.families.scans import scan
+from lightron_plugins.families.delta_rule import DELTA_RULE
 
 
 class GatedDeltaNet(Recurrence):
@@ -44,7 +44,7 @@ class GatedDeltaNet(Recurrence):
             "b": self._heads,
             "a": self._heads,
         }
-        self.outputs = value
+        self.outputs, self.operations = value, [(DELTA_RULE, key, self._value)]
         self._projections = ["qkvz", "ba"] if is_joined else list(self._widths)
         for parts in self._projections:
             width = groups * sum(self._widths[part] for part in parts)
@@ -85,7 +85,8 @@ class GatedDeltaNet(Recurrence):
             v.unflatten(-1, (self._heads, self._value)),
             -rate.exp() * F.softplus(a + bias),
         )
-        return scan(q, k, v, log_decay, places, F.logsigmoid(b.to(exact))).flatten(3)
+        rule = DELTA_RULE.on(v, k.shape[-1], self._value) if groups else DELTA_RULE.plain
+        return rule(q, k, v, log_decay, places, F.logsigmoid(b.to(exact))).flatten(3)
 
 
 def _unit(x: Tensor, length: float) -> Tensor:

@@ -31,7 +31,8 @@ class NextToken(Objective):
     def loss(self, prediction: Prediction) -> Terms:
         weights, z_loss = self.options.weights, self.options.z_loss
         if not weights and not z_loss:
-            return Terms(prediction.cross_entropy())
+            # A subclass may go on to scale it.
+            return Terms(prediction.cross_entropy(is_loss=type(self) is NextToken))
         logprobs = prediction.logprobs * (prediction.batch["weights"] if weights else 1)
         auxiliary = z_loss * prediction.log_normalisers.square().sum() if z_loss else None
         return Terms(-logprobs.sum(), auxiliary)

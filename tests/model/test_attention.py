@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from lightron_core import Mask, Places, attend
-from lightron_core.model.attention import flash, tiles
+from lightron_core.model.attention import cudnn, flash, tiles
+from lightron_core.model.attention.flex import Flex
+from lightron_core.model.attention.table import ATTENTION, CAPPED_ATTENTION
 
 
 def plain(q, k, v, visible):
@@ -96,7 +98,7 @@ def flash_backward(gradient, q, k, v, out, lse, *rest, **window):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_flash_calls_on_a_stand_in_for_the_kernel(monkeypatch, seed):
-    monkeypatch.setattr(flash, "supports", lambda q: True)
+    monkeypatch.setattr(ATTENTION, "plain", flash)
     monkeypatch.setattr(flash, "_forward_kernel", flash_forward)
     monkeypatch.setattr(flash, "_backward_kernel", flash_backward)
     assert_matches_plain(*draw(seed, 40))
@@ -111,13 +113,55 @@ def test_flash_calls_fit_the_real_operators_on_fake_tensors(seed):
     device = "cuda" if mask.keys is mask.queries and not mask.keys.uncut else "meta"
     with FakeTensorMode():
         q, k, v = (torch.empty(x.shape, dtype=torch.bfloat16, device=device) for x in real)
-        assert flash.supports(q) == (device == "cuda")
+        assert ATTENTION.on(q, 8) is not tiles
         out, lse = flash.forward(q, k, v, mask)
         gradients = flash.backward(out, q, k, v, out, lse, mask)
     assert (lse.shape, lse.dtype) == (q.shape[:3], torch.float32)
     assert [(x.shape, x.dtype) for x in (out, *gradients)] == [
         (x.shape, x.dtype) for x in (q, q, k, v)
     ]
+
+
+def test_the_proof_passes_the_stand_in_and_catches_a_window_that_is_off_by_one(monkeypatch):
+    def rounding(kernel, shift):
+        def call(*arguments, **window):
+            wide = (
+                x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments
+            )
+            window = {key: size + shift * ("left" in key) for key, size in window.items()}
+            first, *rest = kernel(*wide, **window)
+            return first.bfloat16(), *rest
+
+        return call
+
+    monkeypatch.setattr(flash, "_backward_kernel", rounding(flash_backward, 0))
+    monkeypatch.setattr(flash, "_forward_kernel", rounding(flash_forward, 0))
+    ATTENTION.prove(flash, torch.device("cpu"), 8)
+    monkeypatch.setattr(flash, "_forward_kernel", rounding(flash_forward, 1))
+    with pytest.raises(ArithmeticError, match="is off by"):
+        ATTENTION.prove(flash, torch.device("cpu"), 8)
+
+
+def test_cudnns_calls_fit_the_real_operators_on_tensors_without_values():
+    places = Places(np.arange(256), np.zeros((2, 256), dtype=int))
+    q, k = (torch.empty(2, 256, heads, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
+    out, lse = cudnn.forward(q, k, k, Mask(places, places))
+    gradients = cudnn.backward(out, q, k, k, out, lse, Mask(places, places))
+    assert [x.shape for x in (lse, out, *gradients)] == [
+        q.shape[:3],
+        q.shape,
+        q.shape,
+        k.shape,
+        k.shape,
+    ]
+
+
+@pytest.mark.slow
+def test_flex_attention_in_torchs_uncompiled_form(monkeypatch):
+    from torch.nn.attention import flex_attention
+
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    CAPPED_ATTENTION.prove(Flex(compile_with=lambda function: function), torch.device("cpu"), 16)
 
 
 @pytest.mark.gpu

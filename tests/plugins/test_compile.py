@@ -18,12 +18,6 @@ def slow(*values):
 
 
 class CountsGraphs(Plugin):
-    """The loss is left uncompiled, so that only the layers' graphs are counted."""
-
-    @hookimpl
-    def wrap_model(self, model):
-        vars(model.lm_head).pop("score", None)
-
     @hookimpl(wrapper=True)
     def schedule_step(self, step):
         done = yield

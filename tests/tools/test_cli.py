@@ -1,6 +1,7 @@
 """The commands, as a user types them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -176,3 +177,10 @@ def test_smollm2_fine_tunes_under_tp_and_pp_with_transformers_loss(tmp_path, hub
         total, count = total + loss.item() * len(answer), count + len(answer)
     [line] = metrics(config)
     assert (line["tokens"], line["loss"]) == (count, pytest.approx(total / count, abs=1e-4))
+
+
+def test_doctor_measures_each_axis(tmp_path):
+    config = write_config(tiny_config(tmp_path, stack("ep, ddp")), tmp_path / "c.yaml")
+    shown = run(LIGHTRON, "doctor", config, "--ranks", 2)
+    assert shown.returncode == 0 and "2 ranks on" in shown.stdout and "torch 2." in shown.stdout
+    assert re.findall(r"axis +(\w+) 2: [\d.]+ GB/s", shown.stdout) == ["ddp", "ep"]

@@ -1,7 +1,9 @@
 """A streamed source. Its turns go round its lanes."""
 
+import math
 from bisect import bisect_right
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -107,9 +109,17 @@ class StreamedSource:
                     "is_chat": self._encoder.used_template,
                     "has_labels": any(tokens.labels is not None for tokens in examples),
                     "revised": False,
+                    "document_length": _mean_length(examples),
                     "warnings": self._encoder.notices.warnings(),
                     "content": digest(
                         [np.asarray(each).tolist() for t in examples for each in (t.ids, t.labels)]
                     ),
                 }
         raise LightronError(f"{self._name} has no example that is not empty at its start.")
+
+
+def _mean_length(examples: list[Tokens]) -> float:
+    """A document that comes in parts goes on past the sample, and may have any length."""
+    if len(examples) == 1 or any(tokens.joins for tokens in examples):
+        return math.inf
+    return fmean(len(tokens.ids) for tokens in examples)

@@ -13,18 +13,10 @@ import torch
 from torch import Tensor
 
 from lightron_core.batches import PADDING, Places, to_device
-from lightron_core.model import gpu
-from lightron_core.model.attention import tiles
 from lightron_core.model.attention.mask import Mask, blank_result, merge_result
 
 _forward_kernel = torch.ops.aten._flash_attention_forward
 _backward_kernel = torch.ops.aten._flash_attention_backward
-
-
-def supports(q: Tensor) -> bool:
-    head_dim = q.shape[-1]
-    fits = q.dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 256
-    return fits and gpu.has_bf16(q.device)
 
 
 class _Band(NamedTuple):
@@ -127,8 +119,6 @@ def _whole(mask: Mask) -> _Band:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-    if mask.dropout or mask.cap:
-        return tiles.forward(q, k, v, mask)
     if lengths := _documents(mask, q.device):
         out, lse = _call_forward(_whole(mask), lengths, *(x.flatten(0, 1) for x in (q, k, v)))
         return out.view(q.shape), lse.unflatten(0, q.shape[:2])
@@ -143,8 +133,6 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor
 def backward(
     gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if mask.dropout or mask.cap:
-        return tiles.backward(gradient, q, k, v, out, lse, mask)
     if lengths := _documents(mask, q.device):
         flat = (x.flatten(0, 1) for x in (gradient, q, k, v, out, lse))
         dq, dk, dv = _call_backward(_whole(mask), lengths, *flat)

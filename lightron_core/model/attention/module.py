@@ -11,10 +11,11 @@ from lightron_core.batches import Batch
 from lightron_core.engine.opaque import opaque
 from lightron_core.model.attention import attend
 from lightron_core.model.attention.mask import Mask
+from lightron_core.model.attention.table import ATTENTION, CAPPED_ATTENTION
 from lightron_core.model.declarations import Region, TokenMixer
 from lightron_core.model.linear import Linear
 from lightron_core.model.norm import RmsNorm
-from lightron_core.model.rotary import Phases, rotate
+from lightron_core.model.rotary import ROTATION, Phases, rotate
 from lightron_core.model.spec import Spec
 from lightron_core.parameters import declare
 
@@ -48,6 +49,10 @@ class Attention(Region, TokenMixer):
         self.exchange: Attend = lambda q, k, v, mask: self.kernel(q, k, v, mask)
         """The outer seam, which any number may wrap."""
         self._own_exchange = self.exchange
+
+    @property
+    def operations(self) -> list[tuple[Any, ...]]:
+        return [(CAPPED_ATTENTION if self._cap else ATTENTION, self.head_dim), (ROTATION,)]
 
     @property
     def has_extras(self) -> bool:

@@ -1,0 +1,127 @@
+"""The table of kernels. An operation has a plain form, which is the reference, and faster ones.
+
+The faster ones serve bf16 on an accelerator. Each must first prove itself there, forward and
+backward, on a small awkward input. If it fails or differs, the run says so and takes the next.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from lightron_core.errors import first_line
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    load: Callable[[torch.device], Any]
+    """Gives the implementation. It gives None, or raises ImportError, where there is none."""
+    is_assumed: bool = False
+    """It comes with torch, so counts on fake tensors take it to be there."""
+
+
+class Choice(NamedTuple):
+    name: str
+    implementation: Any
+    failures: list[str]
+
+
+class Operation:
+    def __init__(
+        self,
+        name: str,
+        plain: Any,
+        faster: Sequence[Kernel],
+        exercise: Callable[..., Sequence[Tensor]],
+        tolerance: float = 0.03,
+    ) -> None:
+        """`exercise(implementation, draw, *variant)` returns results and gradients.
+
+        `draw(*shape)` gives it random inputs. A variant is what may rule a kernel out, such as the
+        width of a head. `tolerance` is relative to the length of each result.
+        """
+        self.name, self.plain, self.faster = name, plain, faster
+        self._exercise, self._tolerance = exercise, tolerance
+        self._choices: dict[Hashable, Choice] = {}
+
+    def on(self, x: Tensor, *variant: Hashable) -> Any:
+        """The implementation for inputs like `x`."""
+        if x.is_cpu or x.dtype != torch.bfloat16:
+            return self.plain
+        if x.is_meta or is_fake(x):
+            return next((k.load(x.device) for k in self.faster if k.is_assumed), None) or self.plain
+        return self.choose(x.device, *variant).implementation
+
+    def choose(self, device: torch.device, *variant: Hashable) -> Choice:
+        key = device, variant
+        if key not in self._choices:
+            self._choices[key] = self._first_that_passes(device, variant)
+        return self._choices[key]
+
+    def _first_that_passes(self, device: torch.device, variant: tuple[Hashable, ...]) -> Choice:
+        failures: list[str] = []
+        for kernel in self.faster:
+            try:
+                if (implementation := _loaded(kernel, device)) is not None:
+                    self.prove(implementation, device, *variant)
+                    return Choice(kernel.name, implementation, failures)
+            except Exception as error:  # whatever a library raises, the next kernel may serve
+                failures.append(f"{kernel.name} is not used for {self.name}: {first_line(error)}")
+        return Choice("plain", self.plain, failures)
+
+    def prove(self, implementation: Any, device: torch.device, *variant: Hashable) -> None:
+        """Raises unless it agrees, in bf16, with the plain form in fp32."""
+        found = self._run(implementation, device, torch.bfloat16, variant)
+        expected = self._run(self.plain, device, torch.float32, variant)
+        for number, (ours, exact) in enumerate(zip(found, expected, strict=True), 1):
+            if ours.shape != exact.shape:
+                raise ArithmeticError(f"its result {number} has the shape {list(ours.shape)}")
+            error = float((ours.float() - exact).norm() / exact.norm())
+            if not error <= self._tolerance:
+                raise ArithmeticError(f"its result {number} is off by {error:.0e} of its size")
+
+    def _run(
+        self,
+        implementation: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        variant: tuple[Hashable, ...],
+    ) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator).bfloat16().to(device, dtype)
+
+        with torch.enable_grad():
+            return [each.detach() for each in self._exercise(implementation, draw, *variant)]
+
+
+def _loaded(kernel: Kernel, device: torch.device) -> Any:
+    try:
+        return kernel.load(device)
+    except ImportError:
+        return None
+
+
+def fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as Inductor compiles it. It times nothing, so all ranks get the same bits."""
+    compiled = torch.compile(function, dynamic=True, options={"deterministic": True})
+
+    def run(*arguments: Any) -> Any:
+        with torch.no_grad():  # so that neither mode nor `requires_grad` makes another graph
+            return compiled(*(x.detach() if isinstance(x, Tensor) else x for x in arguments))
+
+    return run
+
+
+def choose_for(model: torch.nn.Module, device: torch.device) -> dict[str, Choice]:
+    """A module lists what it needs in `operations`, each as (operation, *variant)."""
+    needs = {need: None for each in model.modules() for need in getattr(each, "operations", ())}
+    return {
+        " ".join(map(str, [operation.name, *variant])): operation.choose(device, *variant)
+        for operation, *variant in needs
+    }
