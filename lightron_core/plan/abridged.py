@@ -1,4 +1,4 @@
-"""A step that runs its first two micro-batches and its last, and replays the second for the rest.
+"""A step that runs its first three micro-batches and its last, and replays the third for the rest.
 
 The schedule still asks for every pass in its own order, so what a pipeline holds at once is real.
 """
@@ -16,9 +16,12 @@ from lightron_core.engine.protocols import Chunk
 from lightron_core.engine.step import Part, Step
 from lightron_core.plan.meter import Meter
 
+# The first pass makes the gradients, and the second may be the first to leave sums in flight.
+_SETTLED_AFTER = 3
+
 
 class CannotAbridge(Exception):
-    """The schedule asks for a pass before one like it has run twice."""
+    """The schedule asks for a pass before enough like it have run."""
 
 
 @dataclass
@@ -38,9 +41,9 @@ class AbridgedStep(Step):
 
     def forward(self, chunk: Chunk, index: int, inputs: Sequence[Tensor] = ()) -> list[Tensor]:
         effects = self._effects[chunk, self.batches[index]["input_ids"].shape, "forward"]
-        if len(effects) < 2 or index == len(self.batches) - 1:
+        if len(effects) < _SETTLED_AFTER or index == len(self.batches) - 1:
             return self._record(effects, partial(super().forward, chunk, index, inputs))
-        outputs = self._replay(effects[1], [])
+        outputs = self._replay(effects[_SETTLED_AFTER - 1], [])
         self._replayed[chunk, index] = [*inputs, *outputs]
         return outputs
 
@@ -51,9 +54,9 @@ class AbridgedStep(Step):
         if (chunk, index) not in self._replayed:
             return self._record(effects, partial(super().backward, chunk, index, gradients, part))
         self._finished[chunk] += part != "inputs"
-        if len(effects) < 2 or self._finished[chunk] == len(self.batches):
+        if len(effects) < _SETTLED_AFTER or self._finished[chunk] == len(self.batches):
             raise CannotAbridge
-        return self._replay(effects[1], self._replayed[chunk, index])
+        return self._replay(effects[_SETTLED_AFTER - 1], self._replayed[chunk, index])
 
     def _record(self, effects: list[_Effect], run: Callable[[], list[Tensor]]) -> list[Tensor]:
         meter, sent = self._meter, self._traffic.copy()
