@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from lightron_core.config.options import Options, dotted, validate
 from lightron_core.config.yaml_reader import MAX_CHARACTERS, read_yaml
 from lightron_core.errors import LightronError, suggest
+from lightron_core.run.machine import GPU_TFLOPS
 from lightron_core.textfile import open_text
 
 
@@ -42,14 +43,24 @@ class Machine(Options):
         return (self.outer_gb_per_s if crosses_machines else self.inner_gb_per_s) * 1e9
 
 
+def _preset(card: str, memory_gib: float, inner: float, outer: float, devices: int = 8) -> Machine:
+    return Machine(
+        devices=devices,
+        memory_gib=memory_gib,
+        tflops=GPU_TFLOPS[card],
+        inner_gb_per_s=inner,
+        outer_gb_per_s=outer,
+    )
+
+
 # The makers' nominal figures, with the network that such machines commonly have.
 PRESETS = {
-    "a100": Machine(memory_gib=80, tflops=312, inner_gb_per_s=300, outer_gb_per_s=25),
-    "h100": Machine(memory_gib=80, tflops=989, inner_gb_per_s=450, outer_gb_per_s=50),
-    "h100-ethernet": Machine(memory_gib=80, tflops=989, inner_gb_per_s=450, outer_gb_per_s=3),
-    "h200": Machine(memory_gib=131, tflops=989, inner_gb_per_s=450, outer_gb_per_s=50),
-    "b200": Machine(memory_gib=167, tflops=2250, inner_gb_per_s=900, outer_gb_per_s=50),
-    "rtx4090": Machine(devices=4, memory_gib=24, tflops=165, inner_gb_per_s=25, outer_gb_per_s=1),
+    "a100": _preset("A100", memory_gib=80, inner=300, outer=25),
+    "h100": _preset("H100", memory_gib=80, inner=450, outer=50),
+    "h100-ethernet": _preset("H100", memory_gib=80, inner=450, outer=3),
+    "h200": _preset("H200", memory_gib=131, inner=450, outer=50),
+    "b200": _preset("B200", memory_gib=167, inner=900, outer=50),
+    "rtx4090": _preset("RTX 4090", memory_gib=24, inner=25, outer=1, devices=4),
 }
 
 

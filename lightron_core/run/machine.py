@@ -12,13 +12,14 @@ import psutil
 import torch
 
 # Dense bf16 matmul rates in TFLOP/s, from the makers' data sheets. The first match counts.
-_GPU_PEAKS = {
+GPU_TFLOPS = {
     "H100 PCIe": 756,
     "H100 NVL": 835,
     "H100": 989,
     "H200": 989,
     "A100": 312,
     "B200": 2250,
+    "RTX 4090": 165,
 }
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -61,7 +62,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     on_gpu = device.type == "cuda"
     if on_gpu and dtype == torch.bfloat16:
         name = torch.cuda.get_device_name(device)
-        if known := next((peak for card, peak in _GPU_PEAKS.items() if card in name), None):
+        if known := next((peak for card, peak in GPU_TFLOPS.items() if card in name), None):
             return known * 1e12
     size = 4096 if on_gpu else 128 if dtype == torch.bfloat16 else 512
     left, right, product = torch.ones(3, size, size, dtype=dtype, device=device)
