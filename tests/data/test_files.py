@@ -169,7 +169,8 @@ def test_evaluation_on_a_split_or_on_a_file_of_another_kind(tmp_path):
     other = save(tmp_path / "other.jsonl", LINES)
     for evaluation, rows in (({"split": "validation"}, 1), ({"name": other}, 5)):
         corpus = corpus_of(name=str(tmp_path / "in"), text_unit="paragraph", evaluation=evaluation)
-        assert (texts_in(corpus), corpus.facts.eval_rows) == (["a\nb", "c"], rows)
+        assert texts_in(corpus) == ["a\nb", "c"]
+        assert list(corpus.facts.eval_rows.values()) == [rows]
 
 
 def test_a_saved_data_set(tmp_path):

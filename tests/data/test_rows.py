@@ -111,17 +111,17 @@ def test_a_mixture_keeps_its_weights_in_every_stretch(tmp_path):
 def test_held_out_examples_are_never_trained_on(tmp_path):
     name = ids_file(tmp_path, *([n, n] for n in range(40)))
     corpus = corpus_of(name=name, evaluation={"holdout": 0.25})
-    held = {corpus.evaluation_row(n)["input_ids"][0] for n in range(corpus.facts.eval_rows)}
+    held = {corpus.evaluation_row(n)["input_ids"][0] for n in range(corpus.facts.eval_rows[name])}
     assert (
         len(held) == 10 and {row["input_ids"][0] for row in epoch(corpus)} == set(range(40)) - held
     )
     few = corpus_of(name=name, evaluation={"holdout": 0.25, "max_samples": 3})
-    assert few.facts.eval_rows == 3 and len(epoch(few)) == 30
+    assert few.facts.eval_rows == {name: 3} and len(epoch(few)) == 30
     other = {
         "name": ids_file(tmp_path, [1, 2], [3, 4], [5, 6], name="other.jsonl"),
         "max_samples": 2,
     }
-    assert corpus_of(name=name, evaluation=other).facts.eval_rows == 2
+    assert [*corpus_of(name=name, evaluation=other).facts.eval_rows.values()] == [2]
 
 
 def test_the_cache_is_built_once_and_follows_the_content(tmp_path, monkeypatch):
