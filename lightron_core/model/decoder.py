@@ -131,7 +131,9 @@ class Decoder(Model):
             mixture.row_sum = row_sum
 
     def balance_experts(self, counts: Tensor) -> None:
-        for number, layer in self.blocks().items() if self.spec.router_bias_rate else ():
+        if not self.spec.router_bias_rate:
+            return
+        for number, layer in self.blocks().items():
             for module in layer.modules():
                 if isinstance(module, MixtureOfExperts):
                     module.balance(counts[number])

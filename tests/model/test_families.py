@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import check_stack, console_of, stack, stored, write_jsonl
+from helpers import check_stack, console_of, metrics, stack, stored, write_jsonl
 from safetensors.torch import load_file, save_file
 
 from lightron_core import Engine, LightronError, export
@@ -142,6 +142,15 @@ def test_the_stored_bias_is_what_balances_the_experts(tmp_path):
     files = export(config.output_dir, tmp_path / "out")
     bias = load_file(files / "model.safetensors")["model.layers.1.mlp.gate.e_score_correction_bias"]
     assert bias.abs().max() >= 0.1 and not (files / "lightron_extras.safetensors").exists()
+
+
+def test_the_bias_favours_the_experts_that_had_too_few_tokens(tmp_path):
+    changes = {"model_config": {"num_hidden_layers": 1}, "training": {"total_steps": 1}}
+    config = tiny_config(tmp_path, [], "mixtral", model={"router_bias_rate": 0.1}, **changes)
+    train(config)
+    load = torch.tensor(metrics(config)[0]["expert_load"])
+    bias = stored(config.output_dir)["weights/model.layers.0.mlp.score_bias"]
+    assert (bias[load.argmin()], bias[load.argmax()]) == pytest.approx((0.1, -0.1))
 
 
 def test_no_pipeline_cut_comes_between_layers_that_share_keys(tmp_path):
