@@ -27,9 +27,8 @@ def run(seconds: float, arguments: list[str]) -> tuple[bool, str]:
     done = subprocess.run(
         command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
-    return done.returncode == 0, done.stdout[-8000:] + (
-        "\n(out of time)" * (done.returncode == 124)
-    )
+    ending = "\n(out of time)" if done.returncode == 124 else ""
+    return done.returncode == 0, done.stdout[-8000:] + ending
 
 
 def best(report: str, work: str, pattern: str) -> float:

@@ -106,9 +106,10 @@ def restore(trainer: Trainer[Model], reader: Reader) -> list[str]:
     trainer.optimizer.updates = manifest["updates"]
     trainer.optimizer.recent_norms.norms.extend(manifest.get("recent_norms", []))
     prefix = f"ranks/{ctx.mesh.rank}/"
-    for key in reader.shapes if is_same_layout else ():
-        if key.startswith(prefix):
-            ctx.ledger.rank_state[key.removeprefix(prefix)] = reader.whole(key).to(ctx.device)
+    if is_same_layout:
+        for key in reader.shapes:
+            if key.startswith(prefix):
+                ctx.ledger.rank_state[key.removeprefix(prefix)] = reader.whole(key).to(ctx.device)
     notes = {
         "ranks/": "the state that plugins keep for each rank starts afresh",
         "replicas/": "all replicas go on from their merged weights",

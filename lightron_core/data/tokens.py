@@ -252,10 +252,11 @@ class _Writer:
             if name not in self._fields:
                 self._fields[name] = self._open(f"field-{len(self._fields)}.bin")
                 facts["fields"].append(name)
-        for example in examples if self._fields else ():
-            for name, file in self._fields.items():
-                file.write(content := example.fields[name].tobytes())
-                self._fields_hash.update(content)
+        if self._fields:
+            for example in examples:
+                for name, file in self._fields.items():
+                    file.write(content := example.fields[name].tobytes())
+                    self._fields_hash.update(content)
 
         joins = np.array([example.joins for example in examples])
         self._joins.write(joins.data)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from lightron_core.engine.plugin import Plugin
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, counted
 
 Splits = Literal["rows", "sequence", "weights", "layers"]
 TOKENS: tuple[Splits, ...] = ("rows", "sequence")
@@ -143,10 +143,11 @@ class Layout:
                 f"The nearest count that works is {nearest}."
             )
         if not unsized and ranks != taken:
-            sizes += "".join(f"{', ' * bool(sizes)}{p.name} adds no ranks" for p, _ in self._folds)
+            folded = [f"{plugin.name} adds no ranks" for plugin, _ in self._folds]
+            sizes = ", ".join(filter(None, [sizes, *folded]))
             raise LightronError(
-                f"plugins: the stack ({sizes or 'no parallelism'}) takes {taken} "
-                f"rank{'s' * (taken > 1)}, but there are {ranks}. Start {taken}, change the sizes, "
+                f"plugins: the stack ({sizes or 'no parallelism'}) takes {counted(taken, 'rank')}, "
+                f"but there are {ranks}. Start {taken}, change the sizes, "
                 "or add a data-parallel plugin without a size to take the ranks that remain."
             )
         return ranks // taken

@@ -114,8 +114,11 @@ class Step(HasStatistics):
             if self.training and self.gradients_final:
                 for block in self._model.blocks().values():
                     hooks.enter_context(block.register_forward_pre_hook(self._watch, prepend=True))
-                for module in self._model.last_modules() if chunk.last else ():
-                    hooks.enter_context(module.register_forward_pre_hook(self._watch, prepend=True))
+                if chunk.last:
+                    for module in self._model.last_modules():
+                        hooks.enter_context(
+                            module.register_forward_pre_hook(self._watch, prepend=True)
+                        )
             self._added_losses = []
             # A plugin that changes the model may also change its loss on the way out.
             is_plain = not any(map(changes_model, self._ctx.stack.plugins))

@@ -120,9 +120,10 @@ def _joined(join: Join, shapes: Mapping[str, Shape]) -> dict[str, Link]:
         names = [f"{match[1]}{part}{match[2]}" for part in join.parts]
         key, offset = f"{match[1]}{join.joined}{match[2]}", 0
         step = len(names) if join.interleaved else 1
-        for name in names if all(name in shapes for name in names) else ():
-            links[name] = Link(name, key, join.dim, offset, step, join.transposed)
-            offset += 1 if join.interleaved else shapes[name][join.dim]
+        if all(name in shapes for name in names):
+            for name in names:
+                links[name] = Link(name, key, join.dim, offset, step, join.transposed)
+                offset += 1 if join.interleaved else shapes[name][join.dim]
     return links
 
 

@@ -46,9 +46,8 @@ class Candidate:
             plugins["fsdp2"] = {"size": self.shards}
         if self.copies > 1:
             plugins["ddp"] = {"size": self.copies}
-        return ["recompute"] * self.recompute + [
-            {name: options} for name, options in plugins.items()
-        ]
+        stack = [{name: options} for name, options in plugins.items()]
+        return ["recompute", *stack] if self.recompute else stack
 
 
 class _Sizes(NamedTuple):

@@ -56,9 +56,10 @@ def _picture(series: dict[str, Points]) -> str:
         colour = COLOURS[number % len(COLOURS)]
         path = " ".join(f"{x(step):.1f},{y(loss):.1f}" for step, loss in points)
         shapes.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        for step, loss in points if len(points) <= _MOST_MARKS else ():
-            centre = f'cx="{x(step):.1f}" cy="{y(loss):.1f}"'
-            shapes.append(f'<circle {centre} r="3" fill="{colour}"/>')
+        if len(points) <= _MOST_MARKS:
+            for step, loss in points:
+                centre = f'cx="{x(step):.1f}" cy="{y(loss):.1f}"'
+                shapes.append(f'<circle {centre} r="3" fill="{colour}"/>')
         shapes.append(_label(_WIDTH / 2, _HEIGHT + _LEGEND_LINE * (number + 0.5), key, colour))
     height = _HEIGHT + _LEGEND_LINE * len(series)
     return (

@@ -64,10 +64,11 @@ class RunFolder:
                 CheckpointFolder(self._folder).path.mkdir(exist_ok=True)
             self._lock.acquire(timeout=3)  # a rank of the last attempt may be just leaving
             self._probe.write_bytes(self._token)
-            for name in _RECORDS if self._is_remote else ():
-                (self.local / name).unlink(missing_ok=True)
-                if (self._folder / name).exists():
-                    (self.local / name).write_bytes((self._folder / name).read_bytes())
+            if self._is_remote:
+                for name in _RECORDS:
+                    (self.local / name).unlink(missing_ok=True)
+                    if (self._folder / name).exists():
+                        (self.local / name).write_bytes((self._folder / name).read_bytes())
         except Timeout:
             raise LightronError(
                 f"output_dir: another job is running in {self._folder}. Stop it, or choose another "

@@ -150,7 +150,8 @@ class Session:
                 trainer.allocate()
                 if trainer not in self.saved:
                     first_weights.fill(self.config.training.seed)
-                for note in restore(trainer, reader) if trainer in self.saved else ():
+                    continue
+                for note in restore(trainer, reader):
                     warn(note)
         return int(reader.checkpoint.manifest["step"])
 

@@ -24,8 +24,9 @@ class Judge:
         exact = alone.changed(training={"precision": "fp64"}) if precision == "bf16" else alone
         [self.record] = run_ranks(record, 1, exact, trial)
         self.tolerances: dict[str, float] = {}
-        for each in run_ranks(compare, 1, alone, trial)[0] if exact is not alone else ():
-            self.tolerances[_kind(each)] = max(self._tolerance(each), _MARGIN * each.error)
+        if exact is not alone:
+            for each in run_ranks(compare, 1, alone, trial)[0]:
+                self.tolerances[_kind(each)] = max(self._tolerance(each), _MARGIN * each.error)
 
     def _tolerance(self, difference: Difference) -> float:
         return self.tolerances.get(_kind(difference), self._least)

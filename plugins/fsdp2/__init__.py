@@ -217,9 +217,11 @@ class FullySharded(Plugin):
 
     def _reduce_postponed(self, event: Backward) -> None:
         """FSDP2 reduces at the end of a pass of autograd. None ran, so an empty one stands in."""
+        if event.part != "weights":
+            return
         state = fully_shard.state(self._root)  # type: ignore[attr-defined]
         # The first pass only brings all gradients to the dtype of the sum.
-        for part in ("inputs", "weights") if event.part == "weights" else ():
+        for part in ("inputs", "weights"):
             self._choose_reductions(replace(event, part=part))
             empty = torch.zeros((), requires_grad=True)
             empty.register_hook(lambda _: state._register_root_post_backward_final_callback())

@@ -116,8 +116,9 @@ class TensorParallel(Plugin):
             region.register_forward_hook(self._leave)
             if "heads" in region.units:
                 region.first_head = shares.of(region, "heads")[0].start
-        for mixture in model.modules_of(MixtureOfExperts) if self.options.sequence_parallel else ():
-            mixture.gate.register_forward_hook(self._gather_scores)
+        if self.options.sequence_parallel:
+            for mixture in model.modules_of(MixtureOfExperts):
+                mixture.gate.register_forward_hook(self._gather_scores)
         for embedding in model.modules_of(Embedding):
             embedding.vocab_start = even_share(embedding.vocab, axis.size, self._group.index).start
             embedding.register_forward_hook(self._leave)
