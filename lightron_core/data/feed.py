@@ -18,6 +18,8 @@ class Feed:
         self._coming: dict[int, Future[Rows]] = {}
 
     def rows(self, step: int) -> Rows:
+        if not self._ahead:
+            return self._read(step)
         for later in range(step, max(step, min(step + self._ahead, self._last_step)) + 1):
             if later not in self._coming:
                 self._coming[later] = self._pool.submit(self._read, later)
