@@ -44,7 +44,8 @@ class RmsNorm(nn.Module):
         """For a plugin that cuts its dimension: a differentiable sum over the parts."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.to(at_least_fp32(x.dtype))
+        # Rounded as `fsdp2` would round it, so that bf16 computes alike under every stack.
+        weight = self.weight.to(x.dtype).to(at_least_fp32(x.dtype))
         weight = weight + self.offset if self.offset else weight
         if self.sum:
             squares = self.sum(x.to(weight.dtype).square().sum(-1, keepdim=True))
