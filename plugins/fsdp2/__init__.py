@@ -96,6 +96,9 @@ class FullySharded(Plugin):
         self._shard(model, None)
         if isinstance(model, Decoder) and ctx.device.type == "cpu":
             self._fetch_ahead(model)
+        if ctx.device.type == "cpu" and (blocks := list(model.blocks().values())):
+            # The last micro-batch's buffers are freed before this one's activations peak.
+            blocks[-1].register_forward_pre_hook(lambda *_: self._reductions.finish())
 
     def _needed_again_at_once(self, model: Model) -> dict[str, list[nn.Module]]:
         """The units that would be gathered just after they are freed, by the pass that ends."""
