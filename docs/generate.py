@@ -5,6 +5,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from api_reference import api_reference
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
 from lightron_core import LightronError
 from lightron_core.cli.listing import REGISTRIES
 from lightron_core.config import data, schema, training
@@ -38,23 +42,6 @@ For completion in an editor, begin the file with
 `# yaml-language-server: $schema=PATH/TO/docs/config.schema.json`.
 """
 
-ORIGINAL = """\
-## Configs of the original Lightron
-
-A file with a `distributed` section is translated, and the run prints the YAML that it became. Its
-`output_dir` is `runs/` plus the file's name; overrides on the command line use today's keys.
-
-| there | here |
-| --- | --- |
-| `tp_size`, `cp_size`, `ep_size`, `pp_size`, `dp_size`, or `TP_SIZE` and so on in the environment | `tp`, `cp-ulysses`, `ep`, `pp`, `fsdp2` |
-| `engine`: `1f1b` or `afab` | `pp`'s `schedule`: `1f1b` or `gpipe` |
-| `model.name` | a random `llama` with that model's sizes and tokenizer |
-| `moe_num_experts` above 1, `moe_topk`, `moe_layer_freq` | `qwen3_moe`, which mixes dense and sparse layers; it adds q/k norms |
-| `gradient_accumulation_steps` | `global_batch_size`: that, times `micro_batch_size`, times `dp_size` |
-| `learning_rate` | the same, with `lr_schedule: constant` |
-| `training.max_samples` | `dataset.max_samples` |
-"""
-
 SECTIONS = {
     "Top level": schema.Config,
     "`model`": schema.ModelOptions,
@@ -72,17 +59,27 @@ SECTIONS = {
 KINDS = {"plugin": "Plugins", "objective": "Objectives", "optimizer": "Optimizers"}
 
 
+def default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = field.default
+    if isinstance(value, BaseModel):  # a choice shows its name, and a section is empty
+        value = getattr(value, "name", {})
+    return f"`{json.dumps(value, default=str)}`"
+
+
 def table(options: type[Options]) -> str:
-    rows = ["| key | default | meaning |", "| --- | --- | --- |"]
+    rows = []
     for key, field in options.model_fields.items():
-        if field.description:
-            default = (
-                "required" if field.is_required() else f"`{json.dumps(field.default, default=str)}`"
-            )
-            choices = options.model_json_schema()["properties"][key].get("enum", [])
-            listed = f" One of {', '.join(f'`{each}`' for each in choices)}." * bool(choices)
-            rows.append(f"| `{key}` | {default} | {' '.join(field.description.split())}{listed} |")
-    return "\n".join(rows) + "\n" if rows[2:] else "It has no options.\n"
+        if not field.description:
+            continue
+        meaning = " ".join(field.description.split())
+        if choices := options.model_json_schema()["properties"][key].get("enum"):
+            meaning += f" One of {', '.join(f'`{each}`' for each in choices)}."
+        rows.append(f"| `{key}` | {default_of(field)} | {meaning} |\n")
+    if not rows:
+        return "It has no options.\n"
+    return "| key | default | meaning |\n| --- | --- | --- |\n" + "".join(rows)
 
 
 def reference() -> str:
@@ -92,7 +89,7 @@ def reference() -> str:
         for name, each in REGISTRIES[kind].bundled().items():
             parts.append(f"### `{name}`\n\n{each.__doc__}\n\n{table(each.options_model)}")
     parts.append(f"## A machine for `lightron plan`\n\n{Machine.__doc__}\n\n{table(Machine)}")
-    return "\n".join([*parts, ORIGINAL])
+    return "\n".join(parts)
 
 
 def choice_schema(kind: str) -> dict[str, Any]:
@@ -176,7 +173,12 @@ def families() -> str:
     return FAMILIES.format(table="\n".join(f"| {' | '.join(row)} |" for row in rows))
 
 
-FILES = {"families.md": families, "configuration.md": reference, "config.schema.json": json_schema}
+FILES = {
+    "api.md": api_reference,
+    "families.md": families,
+    "configuration.md": reference,
+    "config.schema.json": json_schema,
+}
 
 if __name__ == "__main__":
     for file, content in FILES.items():

@@ -32,8 +32,11 @@ from lightron_core.plan.machines import load_machine
 from lightron_core.plan.planner import make_plan
 from lightron_core.run.preflight import default_ranks
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
+from lightron_plugins.pp.schedules import SCHEDULES
 
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PATHS = {path.name: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+PATHS.pop("gpu-report.md", None)
+PAGES = {name: path.read_text() for name, path in PATHS.items()}
 RECIPES = {
     "llama-8b": 8,
     "llama-70b": 256,
@@ -47,6 +50,11 @@ RECIPES = {
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def commands(page, language):
@@ -85,19 +93,18 @@ def test_yaml_blocks_and_links(page):
     base = {"model": {"name": "any"}, "dataset": {"name": "any"}}
     for text in blocks(page, "yaml"):
         Stack(parse_config(base | read_yaml(text, page).value).plugins)
-    folder = ROOT if page == "README.md" else ROOT / "docs"
-    links = re.findall(r"\]\((?!http)([^)#]+)", PAGES[page])
-    assert [link for link in links if not (folder / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = PATHS[page].parent / (file or page)
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
-def test_generated_and_quoted_text_is_current():
+def test_generated_and_quoted_text_is_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "docs")
     for name, content in runpy.run_path(str(ROOT / "docs/generate.py"))["FILES"].items():
         assert (ROOT / "docs" / name).read_text() == content(), "run `make docs`"
     picture = runpy.run_path(str(ROOT / "benchmarks/schedules.py"))["picture"]
-    assert all(
-        picture(name) in PAGES["parallelisms.md"]
-        for name in ("gpipe", "1f1b", "interleaved", "zero-bubble")
-    )
+    assert [name for name in SCHEDULES if picture(name) not in PAGES["parallelisms.md"]] == []
     for page, name in (("plugins.md", "allgather_cp"), ("extending.md", "exaone4")):
         example = (ROOT / f"docs/examples/{name}/lightron_{name}.py").read_text()
         for code in blocks(page, "python"):
