@@ -19,7 +19,7 @@ from workloads import WORKLOADS
 from lightron_core import Config, load_config, train
 from lightron_core.testing import World, make_trainer, run_ranks
 
-STEPS, RATES = 300, {"adamw": (2e-3, 4e-3, 8e-3), "muon": (4e-3, 8e-3, 16e-3)}
+STEPS, RATES = 300, {"adamw": (1e-3, 2e-3, 4e-3), "muon": (2e-3, 4e-3, 8e-3)}
 
 
 def update_seconds(world: World, config: Config) -> float:
@@ -37,7 +37,7 @@ def update_seconds(world: World, config: Config) -> float:
 def time_updates(folder: Path) -> None:
     for plugins in ("fsdp2", "ddp"):
         config = WORKLOADS["S"].config(folder, plugins).changed(optimizer="muon")
-        turns = [[max(run_ranks(update_seconds, n, config)) for n in (1, 2)] for _ in range(3)]
+        turns = [[max(run_ranks(update_seconds, n, config)) for n in (1, 2)] for _ in range(5)]
         ratios = sorted(two / one for one, two in turns)
         print(
             f"S, [{plugins}]: on two ranks the update takes",

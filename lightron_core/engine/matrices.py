@@ -31,6 +31,11 @@ class _Matrix(NamedTuple):
     """One holder of each part; the owner itself where it can be."""
 
 
+def _cost(entry: Entry) -> int:
+    rows, columns = entry.shape[-2:]
+    return rows * columns * min(rows, columns)
+
+
 class WholeMatrices:
     """Make it in `Optimizer.set_up`, alike on all ranks. An entry may be a stack of them."""
 
@@ -95,10 +100,11 @@ class WholeMatrices:
         """Those that this rank has a part of. Holders of the same ones choose the same owners."""
         loads: dict[tuple[int, ...], dict[int, int]] = {}
         matrices = []
-        for entry, layer, boxes in self._holders():
+        # The dearest are dealt first, so that the cheap ones even out the loads.
+        for entry, layer, boxes in sorted(self._holders(), key=lambda each: -_cost(each[0])):
             load = loads.setdefault(tuple(boxes), dict.fromkeys(boxes, 0))
-            owner, (rows, columns) = min(load, key=load.__getitem__), entry.shape[-2:]
-            load[owner] += rows * columns * min(rows, columns)
+            owner = min(load, key=load.__getitem__)
+            load[owner] += _cost(entry)
             senders = {box: holder for holder, box in boxes.items()} | {boxes[owner]: owner}
             matrices.append(_Matrix(entry, layer, boxes, owner, list(senders.values())))
         return matrices
