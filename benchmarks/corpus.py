@@ -36,9 +36,11 @@ def write_text(path: Path, megabytes: int) -> None:
 
 
 def prepare(world: World, config: Config) -> str:
-    source, start = resolve_model(config.model), time.perf_counter()
+    source = resolve_model(config.model)
+    start = time.perf_counter()
     corpus = Corpus(config, source)
-    prepared, peak = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    prepared = time.perf_counter()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for place in range(2000):
         corpus.training_row(place)
     row = (time.perf_counter() - prepared) / 2000

@@ -43,11 +43,14 @@ class Peak(TorchDispatchMode):
 
 def measure(world: World, config: Config) -> tuple[int, int]:
     """The peak of a step: in all, and without weights, gradients and optimizer state."""
-    session, peak = Session(world, config), Peak()
+    session = Session(world, config)
+    peak = Peak()
     session.load_data()
     with peak:  # what libraries allocate at their first use is no tensor
         torch.ones(1024, 1024) @ torch.ones(1024, 1024)
-    trainer, empty, peak.bytes = session.trainer, peak.allocated(), 0
+    trainer = session.trainer
+    empty = peak.allocated()
+    peak.bytes = 0
     session.start_afresh()
     for entry in trainer.ctx.ledger.trained():
         trainer.optimizer.moments(entry)
@@ -63,7 +66,8 @@ def activations(work: Workload, plugins: str, ranks: int, folder: Path) -> float
 
 def main(folder: Path) -> None:
     row = Workload(llama(1024, 256, 704, 4, 4, 2, tied=False), rows=1, micro_batch=1, length=8192)
-    alone, ring = activations(row, "", 1, folder), activations(row, "cp-ring", 4, folder)
+    alone = activations(row, "", 1, folder)
+    ring = activations(row, "cp-ring", 4, folder)
     print(
         f"One row of 8,192: {alone:.0f} MiB of activations alone, {ring:.0f} on a ring of 4: "
         f"{ring / alone:.2f}x"

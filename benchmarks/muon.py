@@ -19,11 +19,13 @@ from workloads import WORKLOADS
 from lightron_core import Config, load_config, train
 from lightron_core.testing import World, make_trainer, run_ranks
 
-STEPS, RATES = 300, {"adamw": (1e-3, 2e-3, 4e-3), "muon": (2e-3, 4e-3, 8e-3)}
+STEPS = 300
+RATES = {"adamw": (1e-3, 2e-3, 4e-3), "muon": (2e-3, 4e-3, 8e-3)}
 
 
 def update_seconds(world: World, config: Config) -> float:
-    trainer, seconds = make_trainer(world, config), []
+    trainer = make_trainer(world, config)
+    seconds = []
     for _ in range(4):
         for entry in trainer.ctx.ledger.trained():
             entry.tensor.grad = torch.randn_like(entry.tensor)

@@ -15,10 +15,12 @@ WORK = Workload(llama(128256, 128, 352, 4, 4, 2, tied=True), rows=1, micro_batch
 
 
 def main(folder: Path) -> None:
-    config, [ids] = WORK.config(folder, ""), WORK.examples()
+    config = WORK.config(folder, "")
+    [ids] = WORK.examples()
     with Engine(config.changed(output_dir=folder / "teacher-run")) as engine:
         teacher = export(engine.save(), folder / "teacher")
-    half, weights = len(ids) // 2, [random.random() for _ in ids]
+    half = len(ids) // 2
+    weights = [random.random() for _ in ids]
     pair = {"prompt": ids[:1], "chosen": ids[1:half], "rejected": ids[half + 1 :]}
     trials = {
         "next-token": ({}, {"input_ids": ids}),

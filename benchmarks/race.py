@@ -109,7 +109,8 @@ def run(
         if mode == "eager" or kind not in EAGER_ONLY
         if kind != "deepspeed" or importlib.util.find_spec("deepspeed")
     }
-    rivals, weights = len(entries) or 1, work.save_weights(folder)
+    rivals = len(entries) or 1
+    weights = work.save_weights(folder)
     entries = {name: [*arguments, weights] for name, arguments in entries.items()}
     for number, plugins in enumerate(race.stacks):
         config = work.config(folder, plugins, weights)

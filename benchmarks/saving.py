@@ -17,7 +17,8 @@ from lightron_core.testing import World, run_ranks
 def pause(world: World, config: Config) -> float:
     session = Session(world, config)
     session.start_afresh()
-    folder, seconds = RunFolder(world, config), []
+    folder = RunFolder(world, config)
+    seconds = []
     saver = Saver(session.saved, session.origin, {}, {"config.json": b"{}"}, world, folder)
     for step in range(1, 5):
         start = time.perf_counter()

@@ -17,9 +17,11 @@ _LETTERS = {"F": "12345678", "B": "abcdefgh", "I": "abcdefgh", "W": "ABCDEFGH"}
 
 def picture(name: str, ranks: int = 4, micro_batches: int = 8) -> str:
     per_rank = 2 if name in ("interleaved", *V_SHAPED) else 1
-    stages, width = ranks * per_rank, 2 // per_rank
+    stages = ranks * per_rank
+    width = 2 // per_rank
     plans = SCHEDULES[name](ranks, stages, micro_batches)
-    starts, bubble = start_times(plans, stages), (ranks - 1) / _DIVISORS[name]
+    starts = start_times(plans, stages)
+    bubble = (ranks - 1) / _DIVISORS[name]
     formula = bubble / (micro_batches + bubble)
     lines = [f"{name}: idle {idle_share(plans, stages):.1%}, by formula {formula:.1%}"]
     for plan in plans:

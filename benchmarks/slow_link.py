@@ -53,12 +53,15 @@ def predicted(config, free_seconds: float) -> str:
 def measure(name: str, turns: int, folder: Path) -> str:
     config = None
     if name in PEERS:
-        work, label, arguments = "S", PEER_NAMES[PEERS[name]], [PEERS[name], "eager"]
+        work = "S"
+        label = PEER_NAMES[PEERS[name]]
+        arguments = [PEERS[name], "eager"]
     else:
         work, plugins = STACKS.get(name, ("S", name))
         config = WORKLOADS[work].config(folder, plugins)
         (path := folder / "config.json").write_text(config.model_dump_json())
-        label, arguments = f"`[{plugins}]`", ["lightron", str(path)]
+        label = f"`[{plugins}]`"
+        arguments = ["lightron", str(path)]
     with ExitStack() as cleanup:
         contender = Contender(label, [work, *arguments], 2, cleanup)
         for _ in range(WARM_UP):

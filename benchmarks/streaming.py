@@ -38,7 +38,8 @@ def measure(folder: Path, megabytes: int) -> str:
     (path := folder / "config.json").write_text(
         json.dumps(CONFIG | {"dataset": dataset, "output_dir": str(folder / "run")})
     )
-    start, cache = time.perf_counter(), {"LIGHTRON_CACHE": str(folder / "cache")}
+    start = time.perf_counter()
+    cache = {"LIGHTRON_CACHE": str(folder / "cache")}
     command = [sys.executable, "-m", "lightron_core", "--config", path]
     with subprocess.Popen(command, env=os.environ | cache, stdout=subprocess.DEVNULL) as run:
         while not read_metrics(folder / "run") and run.poll() is None:

@@ -23,7 +23,8 @@ from lightron_core.loading.source import resolve_model
 from lightron_core.run.assembly import assemble
 from lightron_core.run.preflight import pretend_rank
 
-WORK, DEVICE = WORKLOADS["1B"], torch.device("meta")
+WORK = WORKLOADS["1B"]
+DEVICE = torch.device("meta")
 _MATMULS = ("mm", "addmm", "bmm", "attention")
 _FREE = ("empty", "_unsafe_view", "detach", "_assert")
 _ONLY_WRITE = ("zero", "fill", "copy_", "full", "ones")
@@ -40,10 +41,12 @@ def _bytes(tensors) -> int:
 class Counted(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.launches, self.moved = 0, Counter()
+        self.launches = 0
+        self.moved = Counter()
 
     def __torch_dispatch__(self, operator, types, arguments=(), named=None):
-        result, name = operator(*arguments, **(named or {})), operator.overloadpacket.__name__
+        result = operator(*arguments, **(named or {}))
+        name = operator.overloadpacket.__name__
         if operator.is_view or any(word in name for word in _FREE):
             return result
         self.launches += 1
@@ -129,7 +132,8 @@ def theirs() -> Counted:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         found = {"transformers": theirs(), "Lightron": ours(Path(scratch))}
-    tokens, most = WORK.rows * WORK.length, found["transformers"].outside_matmuls().total()
+    tokens = WORK.rows * WORK.length
+    most = found["transformers"].outside_matmuls().total()
     print("| trainer | operators a step | MB a token outside matmuls | ratio | the most |")
     for name, counted in found.items():
         moved = counted.outside_matmuls()

@@ -26,7 +26,8 @@ class Workload:
     """The lengths of those that each row is packed with; by default it is one."""
 
     def examples(self) -> list[list[int]]:
-        rng, vocab = random.Random(0), self.model["vocab_size"]
+        rng = random.Random(0)
+        vocab = self.model["vocab_size"]
         return [[rng.randrange(vocab) for _ in range(self.length)] for _ in range(self.rows)]
 
     def save_weights(self, folder: Path) -> str:

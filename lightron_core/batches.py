@@ -116,7 +116,8 @@ def collate(rows: Sequence[Row], multiple: int, extra_fields: Sequence[str] = ()
     for number, row in enumerate(rows):
         for name, values in row.items():
             arrays[name][number, : len(values)] = values
-    index, positions = np.arange(shape[1]), arrays["positions"]
+    index = np.arange(shape[1])
+    positions = arrays["positions"]
     places = Places(index, np.where(positions == PADDING, PADDING, index - positions))
     if SIDE in arrays:
         opens = (positions == 0) & (arrays[SIDE] == 0)

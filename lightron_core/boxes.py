@@ -36,7 +36,8 @@ class Box:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         start, stop = min(keep.start, size), min(keep.stop, size)
         offsets, sizes = list(self.offsets), list(self.sizes)
-        offsets[dim], sizes[dim] = offsets[dim] + start, max(0, stop - start)
+        offsets[dim] = offsets[dim] + start
+        sizes[dim] = max(0, stop - start)
         return Box(tuple(offsets), tuple(sizes))
 
     def overlap(self, other: Box) -> Box:

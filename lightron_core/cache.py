@@ -59,7 +59,8 @@ class CachedArray:
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The values from `start` to `stop`, after checking the blocks that hold them."""
-        values, size = self.unchecked[start:stop], self.unchecked.itemsize
+        values = self.unchecked[start:stop]
+        size = self.unchecked.itemsize
         content = self.unchecked.view(np.uint8)
         for block in range(start * size // _BLOCK, -(-(start + len(values)) * size // _BLOCK)):
             if zlib.crc32(content[block * _BLOCK :][:_BLOCK].data) != self._checksums[block]:

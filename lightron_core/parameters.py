@@ -45,7 +45,8 @@ def declare(
     trained: bool = True,
 ) -> None:
     """Give `module` a parameter on the meta device, or a saved buffer if it is not `trained`."""
-    names, shape = tuple(name for name, _ in dims), tuple(size for _, size in dims)
+    names = tuple(name for name, _ in dims)
+    shape = tuple(size for _, size in dims)
     tensor = torch.empty(shape, device="meta")
     if trained:
         module.register_parameter(attribute, nn.Parameter(tensor))

@@ -40,7 +40,8 @@ def retried(action: Callable[[], T], may_pass: Callable[[Exception], bool]) -> T
     text = os.environ.get("LIGHTRON_RETRY_SECONDS", "120")
     if not re.fullmatch(r"\d+\.?\d*", text):
         raise LightronError(f"LIGHTRON_RETRY_SECONDS: found {text!r}, expected a number.")
-    deadline, pause = time.monotonic() + float(text), 0.1
+    deadline = time.monotonic() + float(text)
+    pause = 0.1
     while True:
         try:
             return action()
@@ -120,7 +121,8 @@ class RemotePath:
             found = self._ask("glob", detail=True)
         except FileNotFoundError:
             return
-        scheme, own = self.url.partition("://")[0], self._open_store()[1]
+        scheme = self.url.partition("://")[0]
+        own = self._open_store()[1]
         prefix = self.url.removesuffix(own) if self.url.endswith(own) else f"{scheme}:/"
         for name, info in sorted(found.items()):
             if info["type"] == "file":
@@ -196,7 +198,9 @@ class _Ranges(io.RawIOBase):
     """Reads by requests for ranges of bytes, so that one which fails can be made again."""
 
     def __init__(self, path: RemotePath) -> None:
-        self._path, self._size, self._at = path, path.stat().st_size, 0
+        self._path = path
+        self._size = path.stat().st_size
+        self._at = 0
 
     def readable(self) -> bool:
         return True

@@ -67,7 +67,8 @@ class Checkpoint:
         try:
             with self._reading(MANIFEST):
                 stored = json.loads((self.path / MANIFEST).read_bytes())
-            manifest, sound = stored["manifest"], stored["crc32"] == _checksum(stored["manifest"])
+            manifest = stored["manifest"]
+            sound = stored["crc32"] == _checksum(stored["manifest"])
             is_newer = manifest["format"] > FORMAT
         except (ValueError, KeyError, TypeError, RecursionError):
             raise self._damage(f"{MANIFEST} cannot be read") from None

@@ -45,7 +45,8 @@ def read_linked(read: Read, link: Link, box: Box, target: Tensor, prefix: str = 
         sizes[link.dim] = link.step * (sizes[link.dim] - 1) + 1
     values = target if link.step == 1 else target.new_empty(sizes)
     if link.transposed:
-        offsets[-2:], sizes[-2:] = offsets[:-3:-1], sizes[:-3:-1]
+        offsets[-2:] = offsets[:-3:-1]
+        sizes[-2:] = sizes[:-3:-1]
     stored = Box(tuple(offsets), tuple(sizes)), values.mT if link.transposed else values
     read({prefix + link.key: stored})
     if values is not target:
@@ -65,7 +66,8 @@ def as_stored(tensors: Mapping[str, LazyTensor], links: Sequence[Link]) -> dict[
         return stack_of(name)[index]
 
     def joined(members: list[Link]) -> Tensor:
-        values, first = [tensors[link.name].load() for link in members], members[0]
+        values = [tensors[link.name].load() for link in members]
+        first = members[0]
         if first.step > 1:
             whole = torch.stack(values, first.dim + 1).flatten(first.dim, first.dim + 1)
         else:

@@ -79,7 +79,8 @@ def held_state(trainer: Trainer[Model]) -> Iterator[Held]:
 
 def whole_weight(trainer: Trainer[Model], entry: Entry) -> Tensor:
     """Called by all ranks. Each gets the whole tensor, in fp32 or better."""
-    ctx, dtype = trainer.ctx, torch.promote_types(entry.parameter.dtype, torch.float32)
+    ctx = trainer.ctx
+    dtype = torch.promote_types(entry.parameter.dtype, torch.float32)
     whole = torch.zeros(entry.shape, dtype=dtype, device=ctx.device)
     if entry.held and entry.box.numel:
         own = _merged(ctx, entry, WEIGHTS + entry.name, entry.tensor.detach())
@@ -122,13 +123,16 @@ def restore(trainer: Trainer[Model], reader: Reader) -> list[str]:
 
 
 def _restore_entries(trainer: Trainer[Model], reader: Reader, is_same_layout: bool) -> None:
-    ctx, shapes = trainer.ctx, {entry.name: entry.shape for entry in trainer.ctx.ledger}
+    ctx = trainer.ctx
+    shapes = {entry.name: entry.shape for entry in trainer.ctx.ledger}
     # Release 0.1 ran most families through transformers' module, and saved that one's tensors.
     keys = {key.removeprefix(WEIGHTS) for key in reader.shapes if key.startswith(WEIGHTS)}
     links = {link.name: link for link in best_links(trainer.model.naming, shapes, keys)}
-    expected, direct = stored_shapes(list(links.values()), shapes), {}
+    expected = stored_shapes(list(links.values()), shapes)
+    direct = {}
     for entry in (entry for entry in ctx.ledger.held() if entry.box.numel):
-        link, replica = links[entry.name], _replica_prefix(ctx, entry) if is_same_layout else ""
+        link = links[entry.name]
+        replica = _replica_prefix(ctx, entry) if is_same_layout else ""
         for prefix, tensor in _tensors_of(trainer, entry).items():
             key = link.keys(entry.shape)[0]
             if reader.shapes.get(prefix + key) != expected[key]:

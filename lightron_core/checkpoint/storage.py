@@ -150,7 +150,8 @@ class Reader(dcp.FileSystemReader):
 
     def __init__(self, checkpoint: Checkpoint, checked: bool) -> None:
         super().__init__(Path())
-        self.fs, self.path = _AnyPath(), checkpoint.path
+        self.fs = _AnyPath()
+        self.path = checkpoint.path
         self.checkpoint = checkpoint
         self._listed = checkpoint.manifest["files"]
         self._checked = set(self._listed if checked else ())

@@ -62,7 +62,8 @@ class SafetensorsWeights:
                     for key in stored.offset_keys():
                         part = stored.get_slice(key)
                         self.shapes[key] = tuple(part.get_shape())
-                        self._homes[key], self._kinds[key] = file, part.get_dtype()
+                        self._homes[key] = file
+                        self._kinds[key] = part.get_dtype()
             except (OSError, SafetensorError) as error:
                 raise LightronError(f"{file}: cannot be read: {first_line(error)}") from None
         self.quantised: dict[str, Quantised] = find_quantised(self.shapes, self._kinds, block)
@@ -112,9 +113,11 @@ def write_safetensors(path: Path, tensors: Mapping[str, TypedTensor]) -> None:
     kinds = {dtype: kind for kind, dtype in _DTYPES.items()}
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     # The widest types come first, so that every tensor is aligned.
-    ordered, end = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize), 0
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    end = 0
     for name, tensor in ordered:
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         kind = kinds[tensor.dtype]
         header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()

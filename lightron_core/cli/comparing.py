@@ -13,7 +13,8 @@ from lightron_core.report.metrics import read_metrics
 
 
 def compare(runs: list[str], picture: Path) -> None:
-    console, configs = Console(), [_flat(_config_of(as_path(run))) for run in runs]
+    console = Console()
+    configs = [_flat(_config_of(as_path(run))) for run in runs]
     curves = [LossCurve(read_metrics(as_path(run))).series for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config if key != "output_dir")
     rows = [[key, *(config.get(key, "-") for config in configs)] for key in keys]

@@ -57,7 +57,8 @@ def _describe(registry: Registry[Any], name: str) -> dict[str, Any]:
 
 
 def show_plugins(as_json: bool) -> None:
-    plugins, console = describe_plugins(), Console()
+    plugins = describe_plugins()
+    console = Console()
     if as_json:
         print(json.dumps(plugins, indent=2))
         return

@@ -61,7 +61,8 @@ def _in_short(choice: Any) -> str:
 
 
 def _print_plan(plan: dict[str, Any], machine: Machine) -> None:
-    console, stages = Console(), plan["stages"]
+    console = Console()
+    stages = plan["stages"]
     axes = [
         f"{axis['axis']} {axis['size']}: "
         + ("crosses machines" if axis["crosses_machines"] else "within a machine")
@@ -96,7 +97,8 @@ def _print_plan(plan: dict[str, Any], machine: Machine) -> None:
         f" {size_in_words(plan['device_memory'])}, of which {RESERVE:.0%} is kept in reserve: "
         f"the peak is {size_in_words(plan['peak_memory'])}.",
     )
-    speed, run = plan["estimated_tokens_per_second"], plan["estimated_run_seconds"]
+    speed = plan["estimated_tokens_per_second"]
+    run = plan["estimated_run_seconds"]
     rows = [
         ("step", f"{plan['estimated_step_seconds']:.3g} s, bound by {plan['bound_by']}"),
         ("speed", f"{speed:,.0f} tokens/s, {speed / plan['ranks']:,.0f} a rank"),

@@ -19,7 +19,8 @@ _TOKENS_SHOWN = 300
 
 
 def prepare_and_show(config: Config, rows: int) -> None:
-    console, source = Console(), resolve_run_model(config, hub_of_run(config))
+    console = Console()
+    source = resolve_run_model(config, hub_of_run(config))
     with console.tokenising() as progress:
         corpus = Corpus(config, source, progress)
     config = in_steps(config, corpus.facts.epoch_rows)

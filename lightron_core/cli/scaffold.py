@@ -16,7 +16,8 @@ def write_plugin(name: str, parent: Path, kind: str = "plugin") -> Path:
     if name in (*REGISTRIES[kind].installed(), "core", "plugins"):
         raise LightronError(f"the name {name} is taken. Choose another.")
     words = re.split("[-_]", name)
-    module, folder = "_".join(["lightron", *words]), parent / f"lightron-{name}"
+    module = "_".join(["lightron", *words])
+    folder = parent / f"lightron-{name}"
     if folder.exists():
         raise LightronError(f"{folder} exists already.")
     values = {

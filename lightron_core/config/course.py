@@ -55,7 +55,8 @@ class Course:
 
 def in_steps(config: Config, epoch_rows: int | None = None) -> Config:
     """`config` with its length and warm-up in steps. A length in epochs waits for `epoch_rows`."""
-    training, course = config.training, Course(config)
+    training = config.training
+    course = Course(config)
     if training.total_tokens:
         steps = course.steps_to_reach(training.total_tokens, lambda each: each.training.seq_length)
     elif training.epochs and epoch_rows:

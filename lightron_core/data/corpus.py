@@ -53,7 +53,8 @@ class Corpus:
     def evaluation_row(self, index: int) -> Row:
         source = 0
         while index >= (count := len(self._data.evaluation[source])):
-            source, index = source + 1, index - count
+            source = source + 1
+            index = index - count
         return self._sound(lambda: self._data.evaluation[source][index])
 
     def by_lane(self, places: range) -> Sequence[int]:

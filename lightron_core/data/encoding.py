@@ -98,7 +98,8 @@ class Encoder:
                 (example.chosen, example.rejected) if isinstance(example, Pair) else [example]
             )
         ]
-        encoded, done = iter(self._encode_all(sides)), []
+        encoded = iter(self._encode_all(sides))
+        done = []
         for place, example, numbers in examples:
             tokens = next(encoded)
             if isinstance(example, Pair):
@@ -113,7 +114,8 @@ class Encoder:
 
     def _end_to_end(self, place: str, sides: list[Tokens]) -> Tokens:
         """A pair is one example, so that no packing parts it."""
-        limit, longest = self._side_length, max(len(side.ids) for side in sides)
+        limit = self._side_length
+        longest = max(len(side.ids) for side in sides)
         if longest > limit and self._overlong in ("error", "split"):
             raise error_at(
                 place,
@@ -152,7 +154,8 @@ class Encoder:
 
     def _encode_conversations(self, conversations: list[tuple[str, Conversation]]) -> list[Tokens]:
         if self._chat:
-            rendered, self.used_template = self._chat.render(conversations), True
+            rendered = self._chat.render(conversations)
+            self.used_template = True
         else:
             rendered = [self._join(*each) for each in conversations]
         for (place, conversation), each in zip(conversations, rendered, strict=True):

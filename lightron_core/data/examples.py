@@ -96,7 +96,8 @@ def _exchange(values: dict[str, Any]) -> Conversation | None:
             turns = read_turns(parsed(values[column], column))
             return Conversation(turns) if turns else None
     if "instruction" in values:
-        prompt, answer = _instruction(values), values["output"]
+        prompt = _instruction(values)
+        answer = values["output"]
     else:
         prompt, answer = values["prompt"], values["completion"]
     before, after = _turns_in(prompt), _turns_in(answer)
@@ -173,7 +174,8 @@ def _tokens(values: Mapping[str, Any]) -> Tokens | None:
         if (learned := arrays.get(column)) is not None:
             labels = np.where(learned != 0, ids if labels is None else labels, NO_TARGET)
     if (real := arrays.get("attention_mask")) is not None:
-        ids, labels = ids[real != 0], None if labels is None else labels[real != 0]
+        ids = ids[real != 0]
+        labels = None if labels is None else labels[real != 0]
     return Tokens(ids, labels) if len(ids) else None
 
 
@@ -184,7 +186,8 @@ def _pair(values: dict[str, Any]) -> Pair | None:
     if "instruction" in values:
         values = values | {"prompt": _instruction(values)}
     stored = values.get("conversations") or values.get("messages") or values.get("prompt")
-    before, after = _turns_in(stored), [_turns_in([a] if _is_message(a) else a) for a in answers]
+    before = _turns_in(stored)
+    after = [_turns_in([a] if _is_message(a) else a) for a in answers]
     if not any(after) and not before:
         prompt = text_of(stored, "prompt")
         texts = [text_of(values[side], side) for side in ("chosen", "rejected")]
@@ -195,7 +198,8 @@ def _pair(values: dict[str, Any]) -> Pair | None:
     if all(after) and after[0][0].role != "assistant":  # whole conversations, prompt and all
         pairs = zip(after[0][:-1], after[1][:-1], strict=False)
         shared = len(list(takewhile(lambda pair: pair[0].message == pair[1].message, pairs)))
-        before, after = after[0][:shared], [turns[shared:] for turns in after]
+        before = after[0][:shared]
+        after = [turns[shared:] for turns in after]
     needs_template = bool(before or any(after))
     opening = before or [plain_turn("user", text_of(stored, "prompt"))]
     sides = []

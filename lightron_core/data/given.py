@@ -26,7 +26,8 @@ class RowMaker:
 
     def rows(self, records: Sequence[Mapping[str, Any]], objective: Objective) -> list[Row]:
         """Nothing is cut or dropped, so each record has its row."""
-        columns, examples = Columns(self._renamed, objective), []
+        columns = Columns(self._renamed, objective)
+        examples = []
         for number, values in enumerate(records):
             place = f"examples[{number}]"
             if isinstance(values, Mapping):  # tensors and arrays stand for lists
@@ -38,7 +39,8 @@ class RowMaker:
         return [self._row(each[0], tokens) for each, tokens in zip(examples, encoded, strict=True)]
 
     def _row(self, place: str, tokens: Tokens) -> Row:
-        ids, labels = tokens.ids, tokens.ids if tokens.labels is None else tokens.labels
+        ids = tokens.ids
+        labels = tokens.ids if tokens.labels is None else tokens.labels
         if SIDE not in tokens.fields and len(ids) > self._length + 1:
             raise error_at(
                 place, f"it has {len(ids)} tokens, and training.seq_length is {self._length}"

@@ -39,7 +39,8 @@ class TokenFileStore:
         self.joins = CachedArray(folder / "joins.bin", np.bool_)
 
     def stretch(self, start: int, stop: int) -> Tokens:
-        parts, number = [], bisect_right(self._starts, start) - 1
+        parts = []
+        number = bisect_right(self._starts, start) - 1
         while number < len(self._files) and (first := self._starts[number]) < stop:
             parts.append(self._files[number].read(max(0, start - first), stop - first))
             number += 1
@@ -49,7 +50,10 @@ class TokenFileStore:
         return stop - start
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        count, tokens, longest, content = 0, 0, (0, ""), hashlib.sha256()
+        count = 0
+        tokens = 0
+        longest = 0, ""
+        content = hashlib.sha256()
         with (folder / "ends.bin").open("wb") as ends, (folder / "joins.bin").open("wb") as joins:
             for file, start in zip(self._files, self._starts, strict=False):
                 for sample in range(_SAMPLES):

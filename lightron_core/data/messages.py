@@ -83,7 +83,9 @@ def _turns_of(item: dict[str, Any]) -> Iterator[Turn]:
     content = message.pop("value", message.get("content"))
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker in _CALLERS:
-        speaker, calls, content = "assistant", calls or content, ""
+        speaker = "assistant"
+        calls = calls or content
+        content = ""
     message["role"] = _role(speaker)
     if calls := decoded(calls):
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))

@@ -88,7 +88,8 @@ def evaluation_sources(config: Config) -> list[SourceOptions]:
 class OpenedData:
     def __init__(self, config: Config, model: ModelSource, progress: Progress) -> None:
         self._config, self._model, self._progress = config, model, progress
-        self._objective, self._course = make_objective(config), Course(config)
+        self._objective = make_objective(config)
+        self._course = Course(config)
         self.sources: dict[str, PreparedSource | StreamedSource] = {}
         self.names: dict[str, str] = {}
         self._origins: dict[str, str] = {}  # the key of what each choice of options last stood for
@@ -133,7 +134,8 @@ class OpenedData:
 
     def _open_phase(self, phase: int) -> dict[str, Any]:
         """Open its sources, each at the turn that it has reached. Returns what identifies it."""
-        config, first_row = self._course.configs[phase], self._course.first_rows[phase]
+        config = self._course.configs[phase]
+        first_row = self._course.first_rows[phase]
         dataset, objective = config.dataset, self._objective
         if dataset.cross_document and (objective.pairs or objective.fields):
             raise LightronError("dataset.cross_document: this objective needs its examples apart.")
@@ -166,8 +168,11 @@ class OpenedData:
         earlier: Counter[str],
     ) -> str:
         """Returns its key, which is the same in each phase that reads the same tokens."""
-        config, start = self._course.configs[phase], self._course.starts[phase]
-        dataset, objective, origin = config.dataset, self._objective, _origin(options)
+        config = self._course.configs[phase]
+        start = self._course.starts[phase]
+        dataset = config.dataset
+        objective = self._objective
+        origin = _origin(options)
         packing = Packing.of(
             config, objective.pairs, self._holdout if origin in self._held_out else 0.0
         )
@@ -179,7 +184,8 @@ class OpenedData:
             kept = self.sources.setdefault(key, stream)
             assert isinstance(kept, StreamedSource)
             kept.use(earlier[key], packing, dataset.cross_document)
-            facts, description = stream.facts, stream.describe()
+            facts = stream.facts
+            description = stream.describe()
         else:
             store = open_store(options, config, self._model, objective, place, self._progress)
             rows = checked_rows(store, packing, dataset.cross_document, options.name, place)
@@ -190,14 +196,11 @@ class OpenedData:
             assert isinstance(kept, PreparedSource)
             kept.use(earlier[key], rows, dataset.shuffle)
             self.packed.append(rows)
-            facts, description = (
-                store.facts
-                | {
-                    "has_labels": store.has_labels,
-                    "document_length": rows.facts["tokens"] / rows.facts["examples"],
-                },
-                describe(rows, True),
-            )
+            facts = store.facts | {
+                "has_labels": store.has_labels,
+                "document_length": rows.facts["tokens"] / rows.facts["examples"],
+            }
+            description = describe(rows, True)
         self._found.append(facts)
         self.names.setdefault(key, _name(options))
         self._warnings += facts["warnings"]
@@ -218,7 +221,8 @@ class OpenedData:
 
     def _open_evaluation(self) -> dict[str, int]:
         """It keeps to the first phase's settings, so that all of a run's losses can be compared."""
-        config, most = self._config, self._config.eval.max_samples if self._config.eval else None
+        config = self._config
+        most = self._config.eval.max_samples if self._config.eval else None
         packing = replace(
             Packing.of(config, self._objective.pairs, self._holdout), max_samples=most
         )
@@ -228,7 +232,8 @@ class OpenedData:
             for s in sources
         ]
         if self._holdout:
-            sources, stores = config.dataset.sources, [rows.store for rows in self.training]
+            sources = config.dataset.sources
+            stores = [rows.store for rows in self.training]
             packing = replace(packing, takes_held_out=True)
         self.evaluation: list[PackedRows] = []
         counts: dict[str, int] = {}

@@ -53,7 +53,9 @@ class Mixture:
         return turns
 
     def _deal(self, number: int) -> dict[int, tuple[int, int]]:
-        first, free, turns = number * self._block_size, list(range(self._block_size)), {}
+        first = number * self._block_size
+        free = list(range(self._block_size))
+        turns = {}
         for source, (part, whole) in enumerate(self._shares):
             before, after = (_turns_before(p, part, whole) for p in (first, first + len(free)))
             for turn in reversed(range(before, after)):

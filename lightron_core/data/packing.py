@@ -41,7 +41,8 @@ class Packing:
         dataset, length = config.dataset, config.training.seq_length
         method = dataset.packing
         if pairs:  # never cut, and with room for both answers
-            method, length = "none" if method == "none" else "whole", 2 * length
+            method = "none" if method == "none" else "whole"
+            length = 2 * length
         reorders = dataset.shuffle and method == "whole"
         return Packing(method, length, dataset.overlong, reorders, holdout)
 
@@ -73,7 +74,9 @@ class PackedRows:
         starts, lengths, goes_on = self.pieces(number).T
         # Pieces that follow each other in the store are read at once, with the token after them.
         gaps = np.flatnonzero(starts[1:] != (starts + lengths)[:-1]) + 1
-        parts, shifts, offset = [], np.empty_like(starts), 0
+        parts = []
+        shifts = np.empty_like(starts)
+        offset = 0
         for first, last in pairwise([0, *gaps, len(starts)]):
             stop = starts[last - 1] + lengths[last - 1] + 1
             parts.append(self.store.stretch(int(starts[first]), int(stop)))
@@ -94,7 +97,8 @@ def make_row(
     cross_document: bool,
 ) -> Row:
     """A row of these pieces of `tokens`. Targets are shifted here, before anything is cut."""
-    labels, ends = tokens.ids if tokens.labels is None else tokens.labels, lengths.cumsum()
+    labels = tokens.ids if tokens.labels is None else tokens.labels
+    ends = lengths.cumsum()
     positions = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
     index = positions + np.repeat(starts, lengths)
     targets = labels.take(index + 1, mode="clip")
@@ -152,7 +156,8 @@ def _without(examples: Iterable[tuple[int, int]], taken: np.ndarray) -> Iterator
     stretches = chain(taken[taken[:, 0].argsort()], [(math.inf, math.inf)])
     first, last = next(stretches)
     for start, length in examples:
-        end, is_cut = start + length, first < start + length
+        end = start + length
+        is_cut = first < start + length
         while first < end:
             if first > start:
                 yield start, int(first) + 1 - start
@@ -197,7 +202,9 @@ def _concatenate(
         while length:
             taken = min(length, room)
             row.append((start, taken, taken < length))
-            start, length, room = start + taken, length - taken, room - taken
+            start = start + taken
+            length = length - taken
+            room = room - taken
             if not room:
                 yield row
                 row, room = [], width

@@ -103,7 +103,8 @@ def open_store(
     if found[0].kind != "token files":
         return TokenStore(source, config, model, objective, place, progress)
     refuse_columns(objective, place)
-    paths, left_out = [f for each in found for f in each.files], sum(f.left_out for f in found)
+    paths = [f for each in found for f in each.files]
+    left_out = sum(f.left_out for f in found)
     return TokenFileStore(paths, left_out, source, model.vocab_size, progress)
 
 

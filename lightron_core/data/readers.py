@@ -68,7 +68,9 @@ def _read_text(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record]
     if reading.text_unit == "file":
         yield from _parts(path, stream)
         return
-    source, text, first = _Lines(path, stream), io.StringIO(), 0
+    source = _Lines(path, stream)
+    text = io.StringIO()
+    first = 0
     for number, line in enumerate(chain(source, [""]), 1):
         if line.strip():
             text.write(line)
@@ -78,7 +80,8 @@ def _read_text(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record]
             if first:
                 whole = text.getvalue()
                 yield Record(f"{path}:{first}", {"text": whole.removesuffix("\n")}, len(whole))
-                text, first = io.StringIO(), 0
+                text = io.StringIO()
+                first = 0
 
 
 def _parts(path: Path, stream: TextIO) -> Iterator[Record]:
@@ -89,7 +92,9 @@ def _parts(path: Path, stream: TextIO) -> Iterator[Record]:
         following = stream.read(_PART) + stream.readline(_PART)
         text = part if following else part.rstrip("\n") + "\n"  # however the editor ended the file
         yield Record(f"{path}:{line}", {"text": text}, len(part), opens, not following)
-        line, opens, part = line + part.count("\n"), False, following
+        line = line + part.count("\n")
+        opens = False
+        part = following
 
 
 class _JsonStream:
@@ -108,7 +113,8 @@ class _JsonStream:
             raise error_at(self.place, TOO_LONG)
         wanted = min(max(1 << 20, len(rest)), MAX_RECORD + 1 - len(rest))
         if more := self._stream.read(wanted):
-            self._text, self._at = rest + more, 0
+            self._text = rest + more
+            self._at = 0
         return bool(more)
 
     def _advance(self, end: int) -> None:
@@ -194,7 +200,8 @@ def _find_header(path: Path, head: list[str], columns: Columns) -> tuple[int, st
 
 def _read_table(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record]:
     csv.field_size_limit(2 * MAX_RECORD)
-    source, head = _Lines(path, stream), []
+    source = _Lines(path, stream)
+    head = []
     for line in islice(source, 20):  # a title may stand above the header
         head.append(line)
         source.end_record()

@@ -134,7 +134,8 @@ class Columns:
             raise error_at(record.place, cause) from None
 
     def _read_numbers(self, values: dict[str, Any]) -> Numbers:
-        numbers, mask = {}, values.get("attention_mask")
+        numbers = {}
+        mask = values.get("attention_mask")
         for name, column in self._objective.fields.items():
             found = numbers_of(values.get(column.name), column.name)
             if found is None and column.required:

@@ -281,7 +281,8 @@ def _saved(folder: Path, options: SourceOptions) -> Found:
 
 
 def _hub(found: Found, options: SourceOptions, columns: Columns) -> Source:
-    name, split = found.name, options.split or "train"
+    name = found.name
+    split = options.split or "train"
     # A few examples are streamed; all of them are safer downloaded first.
     streaming = bool(options.max_samples) and "[" not in split
     how = {"split": split, "revision": found.commit, "streaming": streaming}

@@ -102,7 +102,8 @@ class TokenFile:
         if self.documents:
             first, last = (self.documents * n // self.parts for n in (parts.start, parts.stop))
             return np.unique(self._document_starts(first, last + 1)), False
-        start, stop = parts.start * PART, min(parts.stop * PART, self.length)
+        start = parts.start * PART
+        stop = min(parts.stop * PART, self.length)
         if self._separator is None:
             return np.array([start, stop]), start > 0
         before = max(0, start - 1)
@@ -117,7 +118,8 @@ class TokenFile:
         sequences = _read(self.index, "<i8", offsets + 8 * (self._sequences + first), stop - first)
         if (np.diff(sequences, prepend=0, append=self._sequences) < 0).any():
             raise error_at(str(self.index), "its documents are out of order")
-        low, high = int(sequences[0]), min(int(sequences[-1]) + 1, self._sequences)
+        low = int(sequences[0])
+        high = min(int(sequences[-1]) + 1, self._sequences)
         starts = np.append(_read(self.index, "<i8", offsets + 8 * low, high - low), self._bytes)
         if (np.diff(starts, prepend=0) < 0).any():
             raise error_at(str(self.index), "its sequences are out of order")

@@ -62,7 +62,8 @@ def _how_encoded(
     source: SourceOptions, config: Config, model: ModelSource, objective: Objective
 ) -> list[object]:
     """All that decides which tokens a source's records become."""
-    chat, tokenizer = ChatSettings.of(config.dataset), model.tokenizer
+    chat = ChatSettings.of(config.dataset)
+    tokenizer = model.tokenizer
     return [
         source.model_dump(include={"max_samples", "columns", "encoding"}),
         chat.template,
@@ -74,7 +75,8 @@ def _how_encoded(
 
 
 def make_encoder(config: Config, model: ModelSource) -> Encoder:
-    chat, dataset = ChatSettings.of(config.dataset), config.dataset
+    chat = ChatSettings.of(config.dataset)
+    dataset = config.dataset
     return Encoder(model.tokenizer, chat, config.training.seq_length, dataset.overlong)
 
 
@@ -113,7 +115,8 @@ class TokenStore:
         place: str,
         progress: Progress,
     ) -> None:
-        dataset, columns = config.dataset, Columns(source.columns, objective)
+        dataset = config.dataset
+        columns = Columns(source.columns, objective)
         how = _how_encoded(source, config, model, objective)
 
         def build(folder: Path) -> dict[str, Any]:

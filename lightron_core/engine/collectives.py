@@ -37,7 +37,8 @@ class _Transfer:
 class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, there: Move, transfer: _Transfer) -> Tensor:
-        ctx.transfer, transfer.finish = transfer, there(tensor.detach())
+        ctx.transfer = transfer
+        transfer.finish = there(tensor.detach())
         return tensor.new_empty(0)  # it only links the two ends in the graph
 
     @staticmethod
@@ -134,7 +135,8 @@ def start_reduce_scatter(tensor: Tensor, group: Group, dim: int) -> InFlight:
 def start_all_to_all(
     tensor: Tensor, group: Group, send: Sequence[int], take: Sequence[int]
 ) -> InFlight:
-    there, back = partial(_trade, group, send, take), partial(_trade, group, take, send)
+    there = partial(_trade, group, send, take)
+    back = partial(_trade, group, take, send)
     return InFlight(tensor, group, there, back)
 
 
@@ -150,7 +152,8 @@ def overlapped(
     While one is computed, the next arrives and the last leaves. They start one after another, since
     transfers that share a link would all end late. `meanwhile` runs while the final one leaves.
     """
-    coming, results = fetch(0), []
+    coming = fetch(0)
+    results = []
     leaving: InFlight | None = None
     for number in range(count):
         piece = coming.wait()
@@ -197,7 +200,8 @@ def redistribute(tensor: Tensor, group: Group, split: int, join: int, joined_siz
         [*own[:join], len(even_share(joined_size, group.size, rank)), *own[join + 1 :]]
         for rank in range(group.size)
     ]
-    send, take = [part.numel() for part in parts], [math.prod(shape) for shape in shapes]
+    send = [part.numel() for part in parts]
+    take = [math.prod(shape) for shape in shapes]
     taken = all_to_all(torch.cat([part.flatten() for part in parts]), group, send, take).split(take)
     return torch.cat([part.view(shape) for part, shape in zip(taken, shapes, strict=True)], join)
 

@@ -84,7 +84,8 @@ def _gather_directly(request: Request) -> Handle:
     group, own = request.group, request.input
     parts = request.output.view(group.size, len(own))
     peers = [group.neighbour(steps) for steps in range(1, group.size)]
-    sends, receives = [(peer, own) for peer in peers], [(peer, parts[peer]) for peer in peers]
+    sends = [(peer, own) for peer in peers]
+    receives = [(peer, parts[peer]) for peer in peers]
     works = _post(group, sends, receives, _APART_FROM_EXCHANGES)
     parts[group.index].copy_(own)
     return _waiting_for(works, request)
@@ -96,10 +97,8 @@ def _scatter_directly(request: Request) -> Handle:
     peers = [group.neighbour(steps) for steps in range(1, group.size)]
     is_in_place = total.untyped_storage() is parts.untyped_storage()
     arriving = [torch.empty_like(total) if n or is_in_place else total for n in range(len(peers))]
-    sends, receives = (
-        [(peer, parts[peer]) for peer in peers],
-        list(zip(peers, arriving, strict=True)),
-    )
+    sends = [(peer, parts[peer]) for peer in peers]
+    receives = list(zip(peers, arriving, strict=True))
 
     def add_up() -> None:
         torch.add(arriving[0], parts[group.index], out=total)

@@ -114,7 +114,8 @@ class Layout:
         open_size = self._open_size(ranks)
         stride = 1
         for request in self._ordered(order):
-            name, size = request.plugin.name, request.size or open_size
+            name = request.plugin.name
+            size = request.size or open_size
             self.axes[name] = Axis(name, size, stride, request.splits, request.copies_activations)
             self.length_multiple *= request.length_multiple(size) if request.length_multiple else 1
             stride *= size

@@ -54,7 +54,8 @@ class WholeMatrices:
         outward: tuple[Transfers, Transfers] = defaultdict(list), defaultdict(list)
         owned: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
         for matrix in self._matrices:
-            part, shape = parts[matrix.entry], matrix.entry.shape[-2:]
+            part = parts[matrix.entry]
+            shape = matrix.entry.shape[-2:]
             part = part[matrix.layer] if part.ndim == 3 else part
             if rank in matrix.senders:
                 inward[0][matrix.owner].append(part)

@@ -29,7 +29,8 @@ class Mesh:
         communicate: Callable[[Request], Handle],
         store: dist.Store | None,
     ) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.layout = layout
         self.axes = layout.axes
         self.folded = layout.folded

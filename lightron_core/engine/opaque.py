@@ -147,7 +147,8 @@ def _forward(
     after: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The result, and a carrier with its autograd graph. `kinds` has a word for each argument."""
-    gradients, numbered = _Gradients(), enumerate(tensors)
+    gradients = _Gradients()
+    numbered = enumerate(tensors)
     arguments: list[Any] = []
     with _WithAutograd(), torch.set_grad_enabled("tracked" in kinds):
         anchor = torch.empty(0, requires_grad=True)
@@ -246,4 +247,5 @@ def chain_calls(graph: torch.fx.Graph) -> None:
             with graph.inserting_before(node):
                 previous = graph.call_function(operator.getitem, (previous, len(results) - 1))
             previous.meta["val"] = results[-1]
-        node.args, previous = (*node.args[:-1], previous), node
+        node.args = *node.args[:-1], previous
+        previous = node

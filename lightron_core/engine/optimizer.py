@@ -93,7 +93,8 @@ class OptimizerState:
         self._optimizer.update(self._ctx, updates, self.updates)
 
     def _rate_and_decay(self, entry: Entry, rate: float) -> tuple[float, float]:
-        training, group = self._ctx.config.training, self._groups.get(entry)
+        training = self._ctx.config.training
+        group = self._groups.get(entry)
         decay = training.weight_decay if len(entry.shape) >= 2 else 0.0
         if group and group.weight_decay is not None:
             decay = group.weight_decay
@@ -106,7 +107,8 @@ def _find_groups(ctx: Context) -> dict[Entry, ParameterGroup]:
     trained = [entry for entry in ctx.ledger if entry.trainable]
     groups: dict[Entry, ParameterGroup] = {}
     for number, group in enumerate(ctx.config.training.parameter_groups):
-        place, free = f"training.parameter_groups[{number}]", set(trained) - set(groups)
+        place = f"training.parameter_groups[{number}]"
+        free = set(trained) - set(groups)
         for pattern in group.patterns:
             matches = [entry for entry in trained if name_matches(entry.name, pattern)]
             if not matches:

@@ -26,7 +26,8 @@ class Stack:
         _check_company(self.plugins)
         _check_order(self.plugins)
         # pluggy calls what was registered last first, so each direction needs a manager.
-        in_order, in_reverse = _manager([*stand_ins, *self.plugins[::-1]]), _manager(self.plugins)
+        in_order = _manager([*stand_ins, *self.plugins[::-1]])
+        in_reverse = _manager(self.plugins)
         self.build_mesh = in_order.build_mesh
         self.wrap_model = in_order.wrap_model
         self.shard_batch = in_reverse.shard_batch
@@ -98,7 +99,8 @@ def _manager(plugins: Iterable[Plugin]) -> Any:
 
 def instantiate(index: int, choice: PluginChoice) -> Plugin:
     plugin = PLUGINS.make(choice, f"plugins[{index}] {choice.name}")
-    marked, package = hooks_of(type(plugin)), type(plugin).__module__
+    marked = hooks_of(type(plugin))
+    package = type(plugin).__module__
     for name in marked:
         if (hook := getattr(plugin, name).lightron_impl.get("specname") or name) not in HOOKS:
             raise plugin.error(f"{package} has an unknown hook {hook}. {suggest(hook, HOOKS)}")

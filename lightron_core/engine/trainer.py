@@ -84,7 +84,8 @@ class Trainer(Generic[ModelT]):
             if axes := entry.axes(Role.DIVERGED):
                 mesh.group(*axes)
         mesh.frozen = True
-        sharers, rows = len(mesh.ranks(mesh.splitting("rows"))), config.training.global_batch_size
+        sharers = len(mesh.ranks(mesh.splitting("rows")))
+        rows = config.training.global_batch_size
         if sharers > rows:
             ctx.facts["idle"] = f"{sharers} ranks share out {rows} rows; raise global_batch_size"
 
@@ -110,7 +111,8 @@ class Trainer(Generic[ModelT]):
 
     def deal(self, rows: range, micro_batch_size: int | None = None) -> list[range]:
         """This rank's micro-batches of `rows`. Every rank gets as many, if need be empty ones."""
-        mesh, size = self.ctx.mesh, micro_batch_size or self.ctx.config.training.micro_batch_size
+        mesh = self.ctx.mesh
+        size = micro_batch_size or self.ctx.config.training.micro_batch_size
         peers = mesh.ranks(mesh.splitting("rows"))
         share = even_share(len(rows), len(peers), peers.index(mesh.rank))
         own = rows[share.start : share.stop] if self.ctx.reads_data else range(0)
@@ -118,7 +120,8 @@ class Trainer(Generic[ModelT]):
         return [own[index * size : (index + 1) * size] for index in range(count)]
 
     def start_step(self, number: int, rows: Iterable[Sequence[Row]], training: bool) -> Step:
-        ctx, started = self.ctx, time.perf_counter()
+        ctx = self.ctx
+        started = time.perf_counter()
         multiple = ctx.mesh.layout.length_multiple
         batches = [collate(each, multiple, self.model.extra_fields) for each in rows]
         counts = torch.zeros(3, dtype=torch.long)

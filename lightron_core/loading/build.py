@@ -23,7 +23,8 @@ def build_model(
 ) -> tuple[Model, list[str]]:
     """The model, and warnings about what it will not do."""
     default = torch.bfloat16 if gpu.has_bf16(device) else torch.float32
-    dtype, warnings = _DTYPES.get(config.training.precision, default), []
+    dtype = _DTYPES.get(config.training.precision, default)
+    warnings = []
     model: Model | None = None
     reason = f"Lightron has no family for {source.config.model_type}."
     if source.family:
@@ -44,7 +45,8 @@ def build_model(
 def _build_decoder(
     source: ModelSource, family: Family, dtype: torch.dtype, stack: Stack
 ) -> Decoder:
-    spec, rate = family.spec(), source.options.router_bias_rate
+    spec = family.spec()
+    rate = source.options.router_bias_rate
     if rate and not spec.sparse_layers:
         raise LightronError("model.router_bias_rate: this model has no experts to balance.")
     decoder = family.build(spec.changed(router_bias_rate=rate), dtype)

@@ -147,7 +147,8 @@ def _merge(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Apply `overrides`, also where the file says the same thing in other keys."""
     merged = {k: v for k, v in (values | overrides).items() if k != "model_type"}
     if _WINDOW_KEYS & set(overrides) and "layer_types" not in overrides:
-        kinds, layers = merged.pop("layer_types", None), merged.get("num_hidden_layers")
+        kinds = merged.pop("layer_types", None)
+        layers = merged.get("num_hidden_layers")
         # Where the kinds do not follow from the window's keys, the file's own still hold.
         if kinds and len(kinds) == layers and "use_sliding_window" not in merged:
             merged["layer_types"] = kinds

@@ -43,7 +43,9 @@ def resolve_model(
     options: ModelOptions, hub: Hub | None = None, vocab_size: int | None = None
 ) -> ModelSource:
     """Reads no weights. `vocab_size` is that of a run which has begun, and so cannot grow."""
-    trusted, hub, folder = options.trust_remote_code, hub or Hub(), None
+    trusted = options.trust_remote_code
+    hub = hub or Hub()
+    folder = None
     if options.name:
         if options.revision and as_path(options.name).is_dir():
             raise LightronError(f"model.revision: {options.name} is a folder, not a hub model.")

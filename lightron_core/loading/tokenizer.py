@@ -34,7 +34,8 @@ class Tokenizer:
     @property
     def text_size(self) -> int:
         """Without last tokens that only stand for images, which a text model need not embed."""
-        size, names = self.size, getattr(self.full, "_special_tokens_map", {})
+        size = self.size
+        names = getattr(self.full, "_special_tokens_map", {})
         images = {str(token) for name, token in names.items() if name.startswith("image")}
         while self.full.convert_ids_to_tokens(size - 1) in images:
             size -= 1

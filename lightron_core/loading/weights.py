@@ -75,7 +75,9 @@ class FirstWeights:
 
     def fill(self, seed: int) -> None:
         for entry in self._ctx.ledger.held():
-            link, box, init = self._links.get(entry.name), entry.box, entry.declaration.init
+            link = self._links.get(entry.name)
+            box = entry.box
+            init = entry.declaration.init
             if init and (link is None or entry.name in self._rows):
                 initialise(entry.tensor, box, entry.shape, init, stable_seed(seed, entry.name))
             if self._stored and link:
@@ -132,10 +134,12 @@ class FirstWeights:
         twins = {twin: entry.name for entry in ledger for twin in twin_names(self._model, entry)}
         shapes |= {twin: shapes[name] for twin, name in twins.items()}
         links = best_links(naming, shapes, stored.shapes)
-        expected, found = stored_shapes(links, shapes), []
+        expected = stored_shapes(links, shapes)
+        found = []
         self._stored, self._links = stored, {}
         for link in links:
-            entry, keys = ledger[twins.get(link.name, link.name)], link.keys(shapes[link.name])
+            entry = ledger[twins.get(link.name, link.name)]
+            keys = link.keys(shapes[link.name])
             if not any(key in stored.shapes for key in keys):
                 continue
             for key in keys:
@@ -162,7 +166,8 @@ class FirstWeights:
         return found, unused
 
     def _is_carried(self, key: str) -> bool:
-        naming, text = self._model.naming, self._source.config.get_text_config()
+        naming = self._model.naming
+        text = self._source.config.get_text_config()
         if re.fullmatch(f"{_DERIVED}|{naming.carried if naming else 'mtp[.].*'}", key):
             return True
         if self._source.is_wrapper and naming:  # all that stands beside the decoder
@@ -192,7 +197,8 @@ class FirstWeights:
 
     def _check_tie(self, stored: Weights, key: str, twin: str) -> None:
         """Every row is compared, each by one rank."""
-        shape, mesh = stored.shapes[key], self._ctx.mesh
+        shape = stored.shapes[key]
+        mesh = self._ctx.mesh
         rows = even_share(shape[0], mesh.size, mesh.rank)
         for start in rows[::4096]:
             box = Box.whole(shape).narrow(0, range(start, min(start + 4096, rows.stop)))

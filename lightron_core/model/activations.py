@@ -45,7 +45,9 @@ def _gate_backward(name: str, gate: Tensor, up: Tensor, gradient: Tensor) -> tup
 
 
 def _exercise(passes: Any, draw: Any, name: str) -> list[Tensor]:
-    (forward, backward), gate, up = passes, draw(37, 72), draw(37, 72)
+    forward, backward = passes
+    gate = draw(37, 72)
+    up = draw(37, 72)
     return [forward(name, gate, up), *backward(name, gate, up, draw(37, 72))]
 
 

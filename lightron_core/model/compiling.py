@@ -41,7 +41,8 @@ def compile_layer(layer: Layer, backend: str) -> None:
     options = None
     if backend == "inductor":
         options = _INDUCTOR_OPTIONS | {"post_grad_custom_post_pass": _chaining()}
-    compute, is_ready = torch.compile(layer.compute, backend=backend, options=options), False
+    compute = torch.compile(layer.compute, backend=backend, options=options)
+    is_ready = False
 
     def run(x: Any, batch: Batch, phases: Any) -> Any:
         nonlocal is_ready

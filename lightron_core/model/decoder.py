@@ -90,7 +90,9 @@ class Decoder(Model):
         trunk = self.model
         handed = inputs[0] if len(inputs) == 1 else tuple(inputs)  # layers may pass on a tuple
         x = self.embed(batch) if chunk.first else handed
-        phases, losses, counts = self.phases(batch), [], {}
+        phases = self.phases(batch)
+        losses = []
+        counts = {}
         for number in chunk.layers:
             own_phases = phases[number] if isinstance(phases, list) else phases
             x, load = trunk.layers[str(number)](x, batch, own_phases)

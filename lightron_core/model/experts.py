@@ -38,7 +38,9 @@ class ExpertGroups:
     def __init__(
         self, counts: Tensor, x: Tensor, weights: Sequence[Tensor], matmul: Any = torch.matmul
     ) -> None:
-        self.counts, self._tokens, self._matmul = counts, len(x), matmul
+        self.counts = counts
+        self._tokens = len(x)
+        self._matmul = matmul
         is_aligned = all(size % 8 == 0 for weight in weights for size in weight.shape[1:])
         self.fused = is_aligned and len(x) > 0 and matmul is torch.matmul and GROUPED.on(x)
 
@@ -85,7 +87,8 @@ class ExpertGroups:
 def _exercise(is_fused: bool, draw: Any) -> list[Tensor]:
     x, matrices, gradient = draw(40, 24), draw(4, 16, 24), draw(40, 16)
     groups = ExpertGroups(torch.tensor([3, 0, 36, 1], device=x.device), x[:0], [])
-    groups.fused, groups._tokens = is_fused, len(x)
+    groups.fused = is_fused
+    groups._tokens = len(x)
     groups.add_products(totals := draw(4, 16, 24).float(), gradient, x)
     return [groups.multiply(x, matrices.mT), groups.multiply(gradient, matrices), totals]
 
@@ -114,7 +117,8 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         [x], weight, groups = ctx.saved_tensors, ctx.weight, ctx.groups
-        gradient, weight_gradient = gradient.contiguous(), None
+        gradient = gradient.contiguous()
+        weight_gradient = None
         if weight.requires_grad and bypasses_autograd(weight):
             ctx.backlog.submit(lambda: groups.add_products(gradient_of(weight), gradient, x))
         elif weight.requires_grad:
@@ -171,7 +175,8 @@ class Experts(Region):
 
     def forward(self, x: Tensor, weights: Tensor, order: Tensor, counts: Tensor) -> Tensor:
         """`order` lists the (token, choice) pairs of `weights` that count, sorted by expert."""
-        flat, tokens = x.flatten(0, 1), order // weights.shape[-1]
+        flat = x.flatten(0, 1)
+        tokens = order // weights.shape[-1]
         outputs = self.dispatch(flat.index_select(0, tokens), counts)
         outputs = outputs * weights.flatten().index_select(0, order).to(x.dtype).unsqueeze(-1)
         mixed = torch.zeros_like(flat).index_add_(0, tokens, outputs)

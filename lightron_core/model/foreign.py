@@ -101,7 +101,8 @@ class _WholeLogits:
         return F.cross_entropy(self.logits, self.targets, reduction="sum")
 
     def normalisers_and_targets(self) -> Tensor:
-        logits, targets = self._scored(), self.targets[self.targets != NO_TARGET]
+        logits = self._scored()
+        targets = self.targets[self.targets != NO_TARGET]
         return torch.cat([logits.logsumexp(1, keepdim=True), logits.gather(1, targets[:, None])], 1)
 
     def map(self, function: Callable[..., Tensor], others: tuple[FrozenLogits, ...]) -> Tensor:

@@ -34,12 +34,15 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         x, weight, targets, head, tokens, grad, slope = inputs
-        exact, words = at_least_fp32(x.dtype), len(weight)
+        exact = at_least_fp32(x.dtype)
+        words = len(weight)
         pieces = math.ceil(tokens / piece_size(x.dtype))
-        size, matrix = math.ceil(tokens / pieces), _aligned(rounded(weight, x.dtype))
+        size = math.ceil(tokens / pieces)
+        matrix = _aligned(rounded(weight, x.dtype))
         targets = targets.masked_fill(targets >= head.vocab_start + words, -1)  # another slice's
         is_direct = slope is not None and bypasses_autograd(weight) and weight.dtype == exact
-        total, x_gradient = weight.grad if is_direct else None, torch.empty_like(x)
+        total = weight.grad if is_direct else None
+        x_gradient = torch.empty_like(x)
         buffer = x.new_empty(math.ceil(len(x) / pieces), len(matrix))
         loss = x.new_zeros((), dtype=exact)
         for rows, row_gradients, wanted in zip(
@@ -59,7 +62,9 @@ class _CrossEntropy(torch.autograd.Function):
                     )
         if is_direct:
             weight.grad, total = total, None
-        ctx.weight, ctx.gradients, ctx.slope = weight, [x_gradient, total], slope
+        ctx.weight = weight
+        ctx.gradients = [x_gradient, total]
+        ctx.slope = slope
         return loss
 
     @staticmethod
@@ -89,7 +94,8 @@ def _score_in_place(
     logits: Tensor, local: Tensor, here: Tensor, combine: Combine, grad: bool
 ) -> tuple[Tensor, Tensor | None]:
     exact = logits.to(at_least_fp32(logits.dtype))
-    peak, picked = exact.amax(1, keepdim=True), exact.gather(1, local)
+    peak = exact.amax(1, keepdim=True)
+    picked = exact.gather(1, local)
     odds = exact.sub_(peak).exp_()
     normaliser, target_logit = combine(peak + odds.sum(1, keepdim=True).log(), picked * here)
     loss = (normaliser - target_logit).sum()
@@ -164,7 +170,8 @@ class Head(nn.Module):
         """The loss or else `read(x, weight, targets)`, for the tokens `scored` alone."""
         x, targets, tokens = x.flatten(0, 1), targets.flatten(), targets.numel()
         if len(scored) < tokens:
-            x, targets = x.index_select(0, scored), targets[scored]
+            x = x.index_select(0, scored)
+            targets = targets[scored]
         weight = self.weight if tied is None else tied
         if read:
             return read(x, weight, targets)

@@ -68,7 +68,8 @@ class _Linear(torch.autograd.Function):
         [x], weight, matmul = ctx.saved_tensors, ctx.weight, ctx.module.matmul
 
         def add_weight_gradient() -> None:
-            left, right = gradient.flatten(0, -2).T, x.flatten(0, -2)
+            left = gradient.flatten(0, -2).T
+            right = x.flatten(0, -2)
             if matmul is torch.matmul:
                 weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight))
             else:

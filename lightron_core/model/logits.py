@@ -48,11 +48,9 @@ class _InPieces(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, values), weight = ctx.saved_tensors, ctx.weight
-        matrix, x_gradient, exact = (
-            rounded(weight, x.dtype),
-            torch.empty_like(x),
-            at_least_fp32(x.dtype),
-        )
+        matrix = rounded(weight, x.dtype)
+        x_gradient = torch.empty_like(x)
+        exact = at_least_fp32(x.dtype)
         in_place = bypasses_autograd(weight) and getattr(weight.grad, "dtype", None) == exact
         total = weight.grad if in_place else None
         for piece in ctx.pieces:
@@ -97,7 +95,8 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, own: Tensor, vocabulary: _WholeVocabulary, is_log: bool) -> Tensor:
         whole = vocabulary.combine(own, own)[:, :1] if is_log else vocabulary.add_up(own)
-        ctx.vocabulary, ctx.share = vocabulary, (own - whole).exp() if is_log else 1
+        ctx.vocabulary = vocabulary
+        ctx.share = (own - whole).exp() if is_log else 1
         return whole.clone()
 
     @staticmethod
@@ -112,7 +111,8 @@ class _NormalisersAndTargets:
 
     def values(self, logits: Tensor, piece: slice) -> Tensor:
         local, here = self._targets_in(logits, piece)
-        peak, picked = logits.amax(1, keepdim=True), logits.gather(1, local)
+        peak = logits.amax(1, keepdim=True)
+        picked = logits.gather(1, local)
         normalisers = peak + logits.sub_(peak).exp_().sum(1, keepdim=True).log()
         return self.vocabulary.combine(normalisers, picked * here)
 

@@ -115,10 +115,12 @@ def _renamed(key: str, rules: Sequence[tuple[str, str]]) -> str:
 
 
 def _joined(join: Join, shapes: Mapping[str, Shape]) -> dict[str, Link]:
-    first, links = re.compile(rf"(.*\.){re.escape(join.parts[0])}(\.weight|\.bias|)"), {}
+    first = re.compile(rf"(.*\.){re.escape(join.parts[0])}(\.weight|\.bias|)")
+    links = {}
     for match in filter(None, map(first.fullmatch, shapes)):
         names = [f"{match[1]}{part}{match[2]}" for part in join.parts]
-        key, offset = f"{match[1]}{join.joined}{match[2]}", 0
+        key = f"{match[1]}{join.joined}{match[2]}"
+        offset = 0
         step = len(names) if join.interleaved else 1
         if all(name in shapes for name in names):
             for name in names:

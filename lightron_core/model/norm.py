@@ -39,7 +39,9 @@ class RmsNorm(nn.Module):
     def __init__(self, dim: tuple[str, int], eps: float, offset: float = 0.0) -> None:
         super().__init__()
         declare(self, "weight", [dim], Init(mean=1.0 - offset))
-        self.eps, self.offset, self.width = eps, offset, dim[1]
+        self.eps = eps
+        self.offset = offset
+        self.width = dim[1]
         self.sum: Callable[[Tensor], Tensor] | None = None
         """For a plugin that cuts its dimension: a differentiable sum over the parts."""
 

@@ -28,7 +28,8 @@ class Rotary(nn.Module):
             )
         if rope["rope_type"] == "default":
             exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
-            frequencies, self.gain = 1 / rope["rope_theta"] ** exponents, 1.0
+            frequencies = 1 / rope["rope_theta"] ** exponents
+            self.gain = 1.0
         else:
             compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
             frequencies, self.gain = compute(config, layer_type=layer_type)
@@ -49,12 +50,15 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 def _turn_as_formula(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    (first, second), sin = x.chunk(2, dim=-1), sin * direction
+    first, second = x.chunk(2, dim=-1)
+    sin = sin * direction
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
 def _exercise(turn: Any, draw: Any) -> list[Tensor]:
-    x, cos, sin = draw(2, 37, 3, 24), draw(2, 37, 1, 12), draw(2, 37, 1, 12)
+    x = draw(2, 37, 3, 24)
+    cos = draw(2, 37, 1, 12)
+    sin = draw(2, 37, 1, 12)
     return [turn(x, cos, sin, direction) for direction in (1, -1)]
 
 

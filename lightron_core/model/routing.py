@@ -57,7 +57,8 @@ class MixtureOfExperts(nn.Module):
 
     def route(self, judged: Tensor, x: Tensor, batch: Batch) -> tuple[Tensor, Load]:
         """Choose experts for `judged`, and mix what they make of `x`."""
-        spec, exact = self.spec, at_least_fp32(judged.dtype)
+        spec = self.spec
+        exact = at_least_fp32(judged.dtype)
         if spec.score_function == "softmax":
             scores = shares = self.gate(judged).softmax(-1, dtype=exact)
         else:
@@ -76,7 +77,8 @@ class MixtureOfExperts(nn.Module):
         row_counts = chosen.new_zeros(len(chosen), spec.experts + 1)
         row_counts.scatter_add_(1, chosen, torch.ones_like(chosen))
         row_counts = row_counts[:, :-1].contiguous()
-        counts, loss = row_counts.sum(0), self._balance_loss(shares * real, row_counts)
+        counts = row_counts.sum(0)
+        loss = self._balance_loss(shares * real, row_counts)
         return self._mix(x, weights, chosen, counts, batch), Load(loss, counts)
 
     @opaque(like=lambda self, x, *_: x)

@@ -59,7 +59,8 @@ class AbridgedStep(Step):
         return self._replay(effects[_SETTLED_AFTER - 1], self._replayed[chunk, index])
 
     def _record(self, effects: list[_Effect], run: Callable[[], list[Tensor]]) -> list[Tensor]:
-        meter, sent = self._meter, self._traffic.copy()
+        meter = self._meter
+        sent = self._traffic.copy()
         peak, before, meter.peak = meter.peak, meter.live, meter.live
         results = run()
         kinds = [(tensor.shape, tensor.dtype) for tensor in results]
@@ -73,6 +74,7 @@ class AbridgedStep(Step):
         meter, before = self._meter, self._meter.live
         released.clear()
         results = [torch.empty(shape, dtype=dtype) for shape, dtype in effect.results]
-        meter.peak, meter.live = max(meter.peak, before + effect.rise), before + effect.change
+        meter.peak = max(meter.peak, before + effect.rise)
+        meter.live = before + effect.change
         self._traffic.update(effect.traffic)
         return results

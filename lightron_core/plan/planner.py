@@ -41,7 +41,8 @@ def _tokens_of_run(config: Config) -> int | None:
     """None for a length in epochs, which depends on the data."""
     if config.training.epochs:
         return None
-    course, end = Course(config), in_steps(config).training.total_steps + 1
+    course = Course(config)
+    end = in_steps(config).training.total_steps + 1
     borders = itertools.pairwise(min(step, end) for step in (*course.starts, end))
     sizes = (each.training.global_batch_size * each.training.seq_length for each in course.configs)
     return sum(size * (stop - start) for size, (start, stop) in zip(sizes, borders, strict=True))
@@ -81,7 +82,8 @@ def _short_documents(config: Config, source: ModelSource) -> Iterator[str]:
 
 
 def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
-    run_tokens, config = _tokens_of_run(config), for_planning(config)
+    run_tokens = _tokens_of_run(config)
+    config = for_planning(config)
     check_batch(config, ranks, 1, config.training.seq_length)  # one rank's rows are really made
     source = resolve_model(config.model)
     trainer = dry_run(config, source, ranks)

@@ -94,13 +94,15 @@ def _rehearse(
     headers: dict[int, Tensor],
     abridged: bool,
 ) -> Figures:
-    network, meter = _SilentNetwork(headers), Meter()
+    network = _SilentNetwork(headers)
+    meter = Meter()
     with pretend_rank(rank, ranks), torch.compiler.set_stance("force_eager"):
         trainer = assemble(
             config, source, torch.device("cpu"), stack=Stack(config.plugins, network)
         )
         second = attach_second(trainer, resolve_second(trainer, source), None, network)
-        ledger, row = trainer.ctx.ledger, _full_row(trainer.model, config.training.seq_length)
+        ledger = trainer.ctx.ledger
+        row = _full_row(trainer.model, config.training.seq_length)
         parts = trainer.deal(range(config.training.global_batch_size))
         step = trainer.start_step(1, [[row] * len(part) for part in parts], training=True)
         with meter:

@@ -82,10 +82,14 @@ def _estimate(
 
     `width` is the bytes of an activation, and `trained` the share of the weights that learn.
     """
-    spec, length, sharers = sizes.spec, config.training.seq_length, c.shards * c.copies
+    spec = sizes.spec
+    length = config.training.seq_length
+    sharers = c.shards * c.copies
     rows = math.ceil(config.training.global_batch_size / sharers)
-    micro_batches, layers = math.ceil(rows / c.micro_batch_size), math.ceil(spec.layers / c.pp)
-    tokens, passes = c.micro_batch_size * length / c.cp, 3 if c.recompute else 2
+    micro_batches = math.ceil(rows / c.micro_batch_size)
+    layers = math.ceil(spec.layers / c.pp)
+    tokens = c.micro_batch_size * length / c.cp
+    passes = 3 if c.recompute else 2
     sparse = len(spec.sparse_layers) / spec.layers
     ffn = sparse * spec.expert_ffn * spec.top_k + (1 - sparse) * spec.ffn
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
@@ -132,7 +136,8 @@ def _estimate(
     layer_flops = sizes.flops - spec.head_flops
     flops = (layer_flops * (1 + c.recompute / 3) + spec.head_flops) * rows * length
     idle = (c.pp - 1) / (micro_batches + c.pp - 1)
-    own_flops, sent = flops / (c.tp * c.cp * c.pp), [Transfer(*each) for each in transfers]
+    own_flops = flops / (c.tp * c.cp * c.pp)
+    sent = [Transfer(*each) for each in transfers]
     return step_timing(own_flops, idle, sent, machine).seconds, memory
 
 
@@ -160,9 +165,12 @@ def search(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
         (s for s in scored if s[0][1] <= machine.memory * (1 - RESERVE)), key=lambda s: s[0]
     )
     ranking: list[dict[str, Any]] = []
-    plan, rehearsals, seen = None, 0, set()
+    plan = None
+    rehearsals = 0
+    seen = set()
     for (seconds, memory), candidate in fitting:
-        plugins, size = [*before, *candidate.plugins(spec), *after], candidate.micro_batch_size
+        plugins = [*before, *candidate.plugins(spec), *after]
+        size = candidate.micro_batch_size
         if repr(plugins) in seen:  # its best micro-batch size is listed already
             continue
         trial = config.changed(
@@ -173,7 +181,8 @@ def search(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
         except LightronError:
             continue
         if not ranking:
-            plan, rehearsals = make_plan(trial, ranks, machine), rehearsals + 1
+            plan = make_plan(trial, ranks, machine)
+            rehearsals = rehearsals + 1
             if not plan["fits"] and rehearsals < _REHEARSALS:
                 continue
             if not plan["fits"]:

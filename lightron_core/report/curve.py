@@ -35,7 +35,8 @@ def draw(path: Path, curves: dict[str, Points]) -> None:
 
 def _picture(series: dict[str, Points]) -> str:
     steps, losses = zip(*(point for points in series.values() for point in points), strict=True)
-    step_ticks, loss_ticks = _ticks(0, max(*steps, 5)), _ticks(min(losses), max(losses))
+    step_ticks = _ticks(0, max(*steps, 5))
+    loss_ticks = _ticks(min(losses), max(losses))
 
     def x(step: float) -> float:
         return _MARGIN + step / step_ticks[-1] * (_WIDTH - 2 * _MARGIN)

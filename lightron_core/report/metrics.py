@@ -69,7 +69,10 @@ class MetricsFile:
         path = output_dir / "metrics.jsonl"
         self.kept: list[Line] = []
         self.warnings: list[str] = []
-        texts, kept, discarded, damaged = _texts(output_dir), [], [], []
+        texts = _texts(output_dir)
+        kept = []
+        discarded = []
+        damaged = []
         for number, text in enumerate(texts, 1):
             line = _parsed(text)
             if line is not None and done and line.get("step", 0) <= done:

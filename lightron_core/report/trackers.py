@@ -87,7 +87,8 @@ def _tensorboard(config: Config, done: int, lines: Lines) -> None:
 def _wandb(config: Config, lines: Lines, console: Console) -> None:
     import wandb
 
-    options, memo = config.logging.wandb, local_folder(config.output_dir) / "wandb-id"
+    options = config.logging.wandb
+    memo = local_folder(config.output_dir) / "wandb-id"
     assert options
     if not memo.exists():  # one id for all launches makes them one run
         memo.write_text(secrets.token_hex(8))

@@ -26,7 +26,8 @@ def branch(source: Path, target: Path, overrides: Sequence[str] = ()) -> int:
     with reading_checkpoint(source) as checkpoint:
         if not checkpoint:
             raise LightronError(f"{source} is no checkpoint, and no run folder with checkpoints.")
-        step, values = checkpoint.manifest["step"], checkpoint.manifest["config"]
+        step = checkpoint.manifest["step"]
+        values = checkpoint.manifest["config"]
         config = to_config(Document(values | {"output_dir": str(target)}), str(source), overrides)
         if str(config.output_dir) != str(target):
             raise LightronError(f"command line: output_dir: a branch's is its folder, {target}.")

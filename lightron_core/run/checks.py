@@ -57,7 +57,8 @@ def check_room(config: Config, ledger: Ledger) -> None:
         * (3 if entry.trainable else 1)
         for entry in ledger
     )
-    needed, free = sum(sizes), shutil.disk_usage(config.output_dir).free
+    needed = sum(sizes)
+    free = shutil.disk_usage(config.output_dir).free
     if config.checkpoint.enabled and needed > free:
         raise LightronError(
             f"output_dir: a checkpoint takes {needed / 2**20:,.1f} MiB, but the disk of "

@@ -85,7 +85,8 @@ def _describe(device: torch.device) -> str:
 
 def _bytes_per_second(group: Group, device: torch.device) -> float:
     """What a rank sends in the best of a few sums, as `plan`'s machines give it."""
-    values, times = torch.zeros(_MESSAGE_BYTES[device.type] // 4, device=device), []
+    values = torch.zeros(_MESSAGE_BYTES[device.type] // 4, device=device)
+    times = []
     for _ in range(4):
         start = time.perf_counter()
         group.all_reduce(values, "activation").wait()

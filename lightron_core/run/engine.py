@@ -91,7 +91,8 @@ class Engine:
         parts = [[rows[index] for index in part] for part in trainer.deal(range(len(rows)))]
         with self._own_randomness(), self._adding_to_gradients() as earlier:
             step = trainer.start_step(self.step + 1, parts, training=True)
-            step.rows, step.draw = len(rows), earlier.draw + 1 if earlier else 0
+            step.rows = len(rows)
+            step.draw = earlier.draw + 1 if earlier else 0
             trainer.compute(step)
         totals = trainer.totals(step)
         if earlier:  # the update must see all of it: a loss that is not finite, and the counts
@@ -184,7 +185,8 @@ class Engine:
         earlier: dict[Entry, Tensor] = {}
         for entry in self._ctx.ledger.trained():
             if entry.tensor.grad is not None:
-                earlier[entry], entry.tensor.grad = entry.tensor.grad.clone(), None
+                earlier[entry] = entry.tensor.grad.clone()
+                entry.tensor.grad = None
         yield self._pending
         for entry, gradient in earlier.items():
             own = entry.tensor.grad
@@ -206,9 +208,11 @@ class Engine:
             yield from feed.rows(number)
             return
         try:
-            rows, failure = feed.rows(number), None
+            rows = feed.rows(number)
+            failure = None
         except LightronError as error:
-            rows, failure = [], str(error)
+            rows = []
+            failure = str(error)
         failures = torch.tensor(int(failure is not None))
         self._trainer.everyone.all_reduce(failures, "statistics").wait()
         if failures:
@@ -224,11 +228,9 @@ class Engine:
 
     def _evaluate(self, may_stop: bool) -> dict[str, Any]:
         """Each evaluation row once. The line is empty if a request to stop cut it short."""
-        data, size, trainer = (
-            self._session.data,
-            self.config.training.global_batch_size,
-            self._trainer,
-        )
+        data = self._session.data
+        size = self.config.training.global_batch_size
+        trainer = self._trainer
         if not data or not data.eval_rows:
             raise LightronError(
                 "eval: the config has no such section. Add `eval: {name: FILE}` or, to a run that "
@@ -237,7 +239,9 @@ class Engine:
         places = range(sum(data.eval_rows.values()))
         by_source: dict[str, list[tuple[int, int, Totals]]] = {}
         for name, count in data.eval_rows.items():
-            own, places, by_source[name] = places[:count], places[count:], []
+            own = places[:count]
+            places = places[count:]
+            by_source[name] = []
             for first in range(0, count, size):
                 with self._own_randomness():
                     rows = self._session.evaluation_rows(own[first : first + size])
@@ -280,7 +284,8 @@ class Engine:
             data, encoder = session.data, self._row_maker.encoder
             is_text = encoder.used_tokenizer or bool(data and data.is_text)
             is_chat = encoder.used_template or bool(data and data.is_chat)
-            chat, length = ChatSettings.of(config.dataset), session.course.longest_row
+            chat = ChatSettings.of(config.dataset)
+            length = session.course.longest_row
             with self._world.watchdog.long_task():
                 files = model_files(session.source, chat, is_text, is_chat, length)
         saver = Saver(session.saved, session.origin, session.about(), files, self._world, folder)

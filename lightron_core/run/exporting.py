@@ -63,7 +63,8 @@ def _is_empty(folder: Path) -> bool:
 
 
 def _gather(checkpoint: Checkpoint, adapter_only: bool, trusted: Sequence[str]) -> Export:
-    reader, manifest = Reader(checkpoint, checked=True), checkpoint.manifest
+    reader = Reader(checkpoint, checked=True)
+    manifest = checkpoint.manifest
 
     def load(key: str) -> torch.Tensor:
         return reader.whole(key).to(at_least_fp32(reader.dtype(key)))
@@ -101,7 +102,8 @@ def _editors(checkpoint: Checkpoint, trusted: Sequence[str]) -> list[PluginChoic
 
 
 def _write(checkpoint: Checkpoint, export: Export, target: Path, dtype: str) -> list[str]:
-    manifest, origin = checkpoint.manifest, Origin.of(checkpoint)
+    manifest = checkpoint.manifest
+    origin = Origin.of(checkpoint)
     notes = [f"Exported step {manifest['step']} to {target}."]
     added = {n: export.tensors.pop(n) for n in manifest["added"] if n in export.tensors}
     if added:

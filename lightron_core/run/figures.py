@@ -12,7 +12,8 @@ from lightron_core.run.machine import peak_memory
 
 
 def objective_figures(trainer: Trainer[Model], step: Step, totals: Totals) -> dict[str, Any]:
-    names, count = trainer.model.objective.metrics, max(step.count, 1)
+    names = trainer.model.objective.metrics
+    count = max(step.count, 1)
     figures = {name: float(totals.statistics[name]) / count for name in names}
     return figures | ({"aux_loss": totals.aux_loss} if totals.aux_loss else {})
 
@@ -55,7 +56,8 @@ def evaluation_figures(
 ) -> dict[str, Any]:
     """From each part's targets, its count of targets or pairs, and its totals."""
     parts = [part for each in by_source.values() for part in each]
-    count, loss = max(1, sum(own for _, own, _ in parts)), _mean_loss(parts)
+    count = max(1, sum(own for _, own, _ in parts))
+    loss = _mean_loss(parts)
     line = {"eval_loss": loss, "eval_tokens": sum(targets for targets, _, _ in parts)}
     if objective.is_cross_entropy:
         line["eval_perplexity"] = math.inf if loss > 700 else math.exp(loss)

@@ -25,7 +25,8 @@ def evaluate(config: Config, ranks: int | None = None) -> dict[str, Any]:
 
 
 def _checked(config: Config, ranks: int | None) -> int:
-    console, count = Console(), ranks or default_ranks(config)
+    console = Console()
+    count = ranks or default_ranks(config)
     console.status("Checking the config, the model and the data...")
     check_rank_count(count)
     check_batch(config, 1, count)

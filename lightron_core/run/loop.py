@@ -158,7 +158,8 @@ class _Run(Engine):
             self._saver.wait()
 
     def _evaluation_is_due(self) -> bool:
-        options, last = self.config.eval, self.step == self.config.training.total_steps
+        options = self.config.eval
+        last = self.step == self.config.training.total_steps
         return options is not None and (last or self.step % options.interval == 0)
 
     def _owes_evaluation(self) -> bool:
@@ -191,10 +192,8 @@ class _Run(Engine):
 
     def _say_goodbye(self, stopped: bool, reason: str | None) -> None:
         if self.rank == 0:
-            verb, why = (
-                "Stopped" if stopped else "Finished",
-                f": {reason}" if stopped and reason else "",
-            )
+            verb = "Stopped" if stopped else "Finished"
+            why = f": {reason}" if stopped and reason else ""
             again = " Run the same command to resume." if stopped and self._saved else ""
             if self._best:
                 again += " The best validation loss, {:.4f}, is step-{}'s.".format(*self._best)

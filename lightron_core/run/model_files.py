@@ -29,11 +29,9 @@ def model_files(
         config["architectures"] = [architecture]
     if may_lengthen(source, seq_length):
         config.get("text_config", config)["max_position_embeddings"] = seq_length
-    generation, tokenizer, files = (
-        _generation_config(source, GenerationConfig),
-        source.tokenizer,
-        {},
-    )
+    generation = _generation_config(source, GenerationConfig)
+    tokenizer = source.tokenizer
+    files = {}
     if tokenizer and (is_text or tokenizer.folder):
         if tokenizer.folder is None or tokenizer.folder != source.folder:
             for key in ("bos_token_id", "eos_token_id"):  # the config's are another tokenizer's

@@ -38,7 +38,8 @@ class Reporter:
             resolved = yaml.safe_dump(session.resolved_config(), sort_keys=False)
             (folder / "resolved.yaml").write_text(resolved)
             self._metrics = MetricsFile(folder, done)
-        self._curve, self._picture = LossCurve(self._metrics.kept), folder / "loss.svg"
+        self._curve = LossCurve(self._metrics.kept)
+        self._picture = folder / "loss.svg"
         self._console.facts(self._summary())
         for warning in (*session.ctx.warnings, *data.warnings, *self._metrics.warnings):
             self._console.warn(warning)
@@ -93,7 +94,8 @@ class Reporter:
             self._console.warn(f"loss.svg was not drawn: {first_line(error)}")
 
     def _show_step(self, line: Line) -> None:
-        training, step = self._config.training, line["step"]
+        training = self._config.training
+        step = line["step"]
         self._recent_times.append(line["step_time"])
         total = training.total_steps
         left = f"{timedelta(seconds=round(median(self._recent_times) * (total - step)))} left"
@@ -130,7 +132,8 @@ class Reporter:
     def _summary(self) -> list[tuple[str, str]]:
         session, ctx = self._session, self._session.ctx
         sizes = [(math.prod(entry.shape), entry.trainable) for entry in ctx.ledger]
-        total, trained = sum(n for n, _ in sizes), sum(n for n, trainable in sizes if trainable)
+        total = sum(n for n, _ in sizes)
+        trained = sum(n for n, trainable in sizes if trainable)
         model = [self._config.model.name, session.source.config.model_type, f"{total:,} parameters"]
         model.append(f"{trained:,} trained" if trained < total else None)
         model.append("pretrained" if self._config.model.pretrained else "random weights")

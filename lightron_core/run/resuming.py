@@ -36,7 +36,8 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
 
 def _has_same_section(checkpoint: Checkpoint, config: Config, name: str) -> bool:
     """Keys that the checkpoint's release did not have yet are not compared."""
-    stored, now = checkpoint.manifest["config"][name], config.model_dump(mode="json")[name]
+    stored = checkpoint.manifest["config"][name]
+    now = config.model_dump(mode="json")[name]
     return all(now.get(key) == value for key, value in stored.items() if key != "revision")
 
 
@@ -211,7 +212,8 @@ def _warn_of_other_updates(
         new = getattr(config, kind).model_dump()
         if (old := manifest["config"].get(kind, new)) != new:
             warn(f"{kind} was {old} and is {new} from here on")
-    step, total = manifest["step"], manifest["config"]["training"].get("total_steps")
+    step = manifest["step"]
+    total = manifest["config"]["training"].get("total_steps")
     if isinstance(total, int) and total != config.training.total_steps:
         shorter = config.training.model_copy(update={"total_steps": total})
         planned = learning_rate(shorter, min(step + 1, total))

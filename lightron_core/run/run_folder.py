@@ -24,7 +24,8 @@ class RunFolder:
     """
 
     def __init__(self, world: World, config: Config) -> None:
-        self._folder, self.local = config.output_dir, local_folder(config.output_dir)
+        self._folder = config.output_dir
+        self.local = local_folder(config.output_dir)
         self._is_remote, self._lock = is_url(self._folder), FileLock(self.local / ".lock")
         self._token = world.gather(secrets.token_hex(8).encode())[0]
         self._probe = self._folder / (".owner" if self._is_remote else ".probe")

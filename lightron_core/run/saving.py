@@ -48,12 +48,16 @@ class Saver:
         folder: RunFolder,
     ) -> None:
         """`trainers` are the run's and any reference's. `about` goes into every manifest."""
-        self._trainers, self._trainer, self.model_files = trainers, trainers[0], model_files
-        self._about, self._carried = about | origin.for_manifest(), origin.carried
+        self._trainers = trainers
+        self._trainer = trainers[0]
+        self.model_files = model_files
+        self._about = about | origin.for_manifest()
+        self._carried = origin.carried
         self._last_carried: tuple[Path, dict[str, int]] | None = None
         self._config = self._trainer.ctx.config
         self._rank, self._watchdog = world.rank, world.watchdog
-        self._checkpoints, self._folder = CheckpointFolder(self._config.output_dir), folder
+        self._checkpoints = CheckpointFolder(self._config.output_dir)
+        self._folder = folder
         self._place = self._checkpoints.place
         self._group = dist.new_group(backend="gloo", timeout=NEVER)  # apart from training's traffic
         self._worker = ThreadPoolExecutor(1, "lightron-checkpoint")
@@ -180,7 +184,8 @@ class Saver:
     def _write(self, step: int, own: dict[Piece, Tensor]) -> None:
         """A rank that may not write sends its pieces to its writer, who holds one at a time."""
         pieces: Pieces = {}
-        sends, relay = [], _Relay(self._group)
+        sends = []
+        relay = _Relay(self._group)
         writer = self._writers[self._rank]
         if writer == self._rank:
             pieces = {piece: partial(Tensor.contiguous, tensor) for piece, tensor in own.items()}

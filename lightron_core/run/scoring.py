@@ -29,7 +29,8 @@ def form_of(objective: Objective, examples: Sequence[Mapping[str, object]]) -> O
 def target_logprobs(trainer: Trainer[Model], world: World, rows: list[Row]) -> list[Tensor]:
     if not rows:
         return []
-    mesh, parts = trainer.ctx.mesh, trainer.deal(range(len(rows)))
+    mesh = trainer.ctx.mesh
+    parts = trainer.deal(range(len(rows)))
     step = trainer.start_step(
         0, [[rows[index] for index in part] for part in parts], training=False
     )
@@ -38,7 +39,8 @@ def target_logprobs(trainer: Trainer[Model], world: World, rows: list[Row]) -> l
     found = []
 
     def collect(prediction: Prediction) -> None:
-        batch, values = prediction.batch, prediction.logprobs.cpu()
+        batch = prediction.batch
+        values = prediction.logprobs.cpu()
         if reports:
             found.append((numbers[batch], torch.from_numpy(batch.places.index), values))
 

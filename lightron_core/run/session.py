@@ -51,13 +51,16 @@ class Session:
     def __init__(self, world: World, config: Config, teacher: ModelOptions | None = None) -> None:
         """`teacher` stands in for the model that the objective names."""
         config = in_steps(config)
-        self.world, self.config, self.course = world, config, Course(config)
+        self.world = world
+        self.config = config
+        self.course = Course(config)
         self._cursors: dict[int, Cursors] = {}  # as they were once each recent step had been read
         self.console = Console(silent=world.rank > 0)
         world.watchdog.timeout = config.training.hang_timeout
         self._long_task = world.watchdog.long_task
         is_joined = dist.is_initialized()
-        device, store = world.connect(config.training.device), None if is_joined else world.store
+        device = world.connect(config.training.device)
+        store = None if is_joined else world.store
         check_ranks_agree(world, "configs", config.model_dump(mode="json"))
         stack = Stack(config.plugins)
         check_ranks_agree(world, "code", code_versions(stack))
@@ -134,7 +137,8 @@ class Session:
 
     def load_weights(self, tidy: bool) -> int:
         """From the newest checkpoint, whose step is returned, or else the first weights."""
-        warn, revised = self.console.warn, self.data.revised if self.data else []
+        warn = self.console.warn
+        revised = self.data.revised if self.data else []
         reader = find_checkpoint(self.world, self.config, self.identity, revised, warn, tidy)
         if reader is None:
             self._explain_fresh_start()
@@ -191,7 +195,8 @@ class Session:
 
     def training_rows(self, step: int, read: Callable[[int], Row] | None = None) -> Rows:
         """This rank's micro-batches. `read` stands in for the data."""
-        places, size = self.course.rows(step), self.course.at(step).training.micro_batch_size
+        places = self.course.rows(step)
+        size = self.course.at(step).training.micro_batch_size
         parts = self.trainer.deal(range(len(places)), size)
         if read or not self._corpus:  # a rank that reads no data is dealt no rows
             return [[read(places[n]) for n in part] if read else [] for part in parts]
@@ -223,7 +228,8 @@ class Session:
 
     def _identity(self) -> dict[str, Any]:
         """All that makes this run the run that it is."""
-        config, data = self.config, self._corpus.facts if self._corpus else self.data
+        config = self.config
+        data = self._corpus.facts if self._corpus else self.data
         model = {k: v for k, v in self.source.config.to_dict().items() if k not in _INCIDENTAL}
         first_weights, *others = self._weights.items()
         identity = {

@@ -19,7 +19,8 @@ def stop_signals() -> list[int]:
 class StopRequest:
     def __init__(self, acknowledge: Callable[[], None]) -> None:
         self.signal = 0
-        self._acknowledge, self._signals = acknowledge, stop_signals()
+        self._acknowledge = acknowledge
+        self._signals = stop_signals()
         # Python's own handlers wait for the main thread, which may be inside a collective.
         arrivals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)

@@ -100,7 +100,8 @@ class Watchdog:
         self._leave(1, f"rank {self._rank} failed:\n{''.join(traceback.format_exception(error))}")
 
     def _leave(self, status: int, message: str) -> NoReturn:
-        report, first = json.dumps([self._rank, status, message]), True
+        report = json.dumps([self._rank, status, message])
+        first = True
         with suppress(dist.DistError):
             first = self._store.compare_set(FAILURE, "", report).decode() == report
         with suppress(OSError, dist.DistError):
@@ -140,7 +141,8 @@ class Watchdog:
         if self._worked or self._long_tasks:
             self._worked = False
             self._store.add("work", 1)
-        ctx, work = self._ctx, self._store.add("work", 0)
+        ctx = self._ctx
+        work = self._store.add("work", 0)
         if ctx is None:  # in set-up, a rank waits if its main thread does not move
             frame = _frame_of(threading.main_thread())
             return id(frame), frame.f_code, frame.f_lasti, work
@@ -192,7 +194,8 @@ class Stillness:
 
     def __init__(self) -> None:
         self._value: object = None
-        self._seconds, self._last_look = 0.0, time.monotonic()
+        self._seconds = 0.0
+        self._last_look = time.monotonic()
 
     def seconds(self, value: object) -> float:
         now = time.monotonic()

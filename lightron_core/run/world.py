@@ -65,12 +65,14 @@ class World:
 
 def world_of(store: dist.Store, quiet: bool, owns_process: bool = True) -> World:
     """The world that torchrun's environment variables describe; without them, one process."""
-    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank = int(os.environ.get("RANK", 0))
+    size = int(os.environ.get("WORLD_SIZE", 1))
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     node = os.environ.get("GROUP_RANK") or socket.gethostname()
     if dist.is_initialized():
-        rank, size = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        size = dist.get_world_size()
     watchdog = Watchdog(store, rank, size, quiet)
     if owns_process and size > 1:
         watchdog.start()
@@ -81,8 +83,10 @@ def torchrun_store(timeout: float) -> dist.Store:
     """The job's store, once all ranks have come to it."""
     if "MASTER_ADDR" not in os.environ or "RANK" not in os.environ:
         return dist.HashStore()
-    rank, size = int(os.environ["RANK"]), int(os.environ.get("WORLD_SIZE", 1))
-    host, port = os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT", 29500))
+    rank = int(os.environ["RANK"])
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    host = os.environ["MASTER_ADDR"]
+    port = int(os.environ.get("MASTER_PORT", 29500))
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     try:
         store = dist.TCPStore(
@@ -100,7 +104,9 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: float) -
     """A fresh name for this start, since torchrun's store keeps the keys of earlier ones."""
     if rank == 0:
         store.set("lightron/attempt", f"{secrets.token_hex(8)}/{size}")
-    attempt, has_joined, waiting = "", False, Stillness()
+    attempt = ""
+    has_joined = False
+    waiting = Stillness()
     while waiting.seconds(attempt) < timeout:
         latest = store.get("lightron/attempt").decode() if store.check(["lightron/attempt"]) else ""
         if latest != attempt:

@@ -24,7 +24,8 @@ def assert_equal_to_transformers(config: Config) -> None:
     source = resolve_model(config.model)
     if source.config.model_type not in transformers.CONFIG_MAPPING:
         return
-    rng, limit = random.Random(0), config.training.seq_length
+    rng = random.Random(0)
+    limit = config.training.seq_length
     documents = [
         [rng.randrange(source.vocab_size) for _ in range(n)] for n in (limit, 2, limit // 2)
     ]

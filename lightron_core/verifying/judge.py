@@ -17,8 +17,10 @@ class Judge:
     """In bf16 the record is made in fp64, and one process in bf16 sets the tolerances."""
 
     def __init__(self, config: Config, trial: Trial) -> None:
-        stack, precision = Stack(config.plugins), config.training.precision
-        self._trial, self._least = trial, TOLERANCES[precision]
+        stack = Stack(config.plugins)
+        precision = config.training.precision
+        self._trial = trial
+        self._least = TOLERANCES[precision]
         self.part_of_the_model = [plugin.name for plugin in stack.plugins if changes_model(plugin)]
         alone = config.changed(plugins=stack.choices(changes_model), mesh_order=None)
         exact = alone.changed(training={"precision": "fp64"}) if precision == "bf16" else alone
@@ -40,7 +42,8 @@ class Judge:
                 raise
             return {}, f"it does not run: {failure}"
         found: list[Difference] = sorted(difference for each in results for difference in each)
-        errors, stack = _largest(found), Stack(config.plugins)
+        errors = _largest(found)
+        stack = Stack(config.plugins)
         is_rounded = any(Trait.ROUNDS_FORWARD in plugin.does for plugin in stack.plugins)
         still_exact = [FIRST_WEIGHTS] if is_rounded else [FIRST_WEIGHTS, "loss of step 1"]
         if missing := self.record.observed - {(each.stage, each.tensor) for each in found}:

@@ -12,7 +12,8 @@ from lightron_core.model.objective import Objective
 def awkward_row(config: Config, objective: Objective, vocab: int, place: int) -> Row:
     """Rows of uneven length with documents of any length, of which some have no target."""
     rng = random.Random(f"{config.training.seed} {place}")
-    limit, per_example = config.training.seq_length, 2 if objective.pairs else 1
+    limit = config.training.seq_length
+    per_example = 2 if objective.pairs else 1
     length = limit if place % 3 == 0 else rng.randint(1, limit)
     packed = config.dataset.packing != "none" and not config.dataset.cross_document
     sizes: list[int] = []

@@ -42,7 +42,8 @@ def shrink_model(config: Config, source: ModelSource, ranks: int) -> Config:
         raise LightronError(
             f"a {source.config.model_type} cannot be shrunk. Verify it with --full."
         )
-    layers, period = source.config.get_text_config().num_hidden_layers, math.gcd(ranks, 8)
+    layers = source.config.get_text_config().num_hidden_layers
+    period = math.gcd(ranks, 8)
     # As few layers as the stack takes, with the same remainder: a split given by hand keeps all.
     for count in [*range(_smaller(layers, 4, period), layers, period), layers]:
         smaller = config.changed(model=_shrunk(source, count, ranks, config).model_dump())
@@ -60,7 +61,8 @@ def shrink_teacher(config: Config, ranks: int) -> ModelOptions | None:
     """A small stand-in for the model that the objective names, if it names one."""
     if not (wanted := make_objective(config).second_model) or not wanted.name:
         return None
-    teacher, student = resolve_model(ModelOptions(name=wanted.name)), resolve_model(config.model)
+    teacher = resolve_model(ModelOptions(name=wanted.name))
+    student = resolve_model(config.model)
     theirs, ours = (each.config.get_text_config() for each in (teacher, student))
     layers = min(theirs.num_hidden_layers, max(4, ours.num_hidden_layers))
     # First values go by a parameter's name, so with the student's range it could be its twin.
@@ -84,7 +86,8 @@ def _shrunk(source: ModelSource, layers: int, ranks: int, run: Config, **own: An
 
 def _with_text_keys(source: ModelSource, changes: dict[str, Any]) -> dict[str, Any]:
     """`model.config` with `changes` to the decoder's part."""
-    given, aliases = source.options.config, source.config.get_text_config().attribute_map
+    given = source.options.config
+    aliases = source.config.get_text_config().attribute_map
     inner = given.get("text_config", {}) if source.is_wrapper else given
     inner = {aliases.get(key, key): value for key, value in (inner | changes).items()}
     return given | {"text_config": inner} if source.is_wrapper else inner

@@ -23,7 +23,8 @@ class SlopeCheck:
     def __init__(self, trainer: Trainer[Model], start: Callable[[], Step]) -> None:
         self._trainer, self._start = trainer, start
         self._constants: dict[int, dict[int, Any]] = {}
-        entries, generator = trainer.ctx.ledger.trained(), torch.Generator().manual_seed(0)
+        entries = trainer.ctx.ledger.trained()
+        generator = torch.Generator().manual_seed(0)
         self._directions = {entry: _direction(entry, generator) for entry in entries}
         self._loss()
         self._slopes = {

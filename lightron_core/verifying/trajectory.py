@@ -19,7 +19,8 @@ from lightron_core.verifying.rows import awkward_row
 from lightron_core.verifying.slopes import SlopeCheck
 
 STEPS = 3
-FIRST_WEIGHTS, LAST_WEIGHTS = "initial weights", f"weights after {STEPS} updates"
+FIRST_WEIGHTS = "initial weights"
+LAST_WEIGHTS = f"weights after {STEPS} updates"
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ class _Run:
         yield from ((numbers[e], FIRST_WEIGHTS, e, e.tensor) for e in ledger.held())
         for number in range(1, STEPS + 1):
             trainer.run_passes(step := self.start(number))
-            totals, start = trainer.totals(step), number * band
+            totals = trainer.totals(step)
+            start = number * band
             yield start, f"loss of step {number}", None, figure(totals.loss)
             yield start + 1, f"auxiliary loss of step {number}", None, figure(totals.aux_loss)
             if names := trainer.model.objective.metrics:
@@ -112,9 +114,12 @@ class _Run:
 
 def record(world: World, config: Config, trial: Trial) -> Record:
     """Run as the one process, and leave each observation in a file with the scale of its errors."""
-    run, seen, folder = _Run(world, config, trial), set(), trial.folder
+    run = _Run(world, config, trial)
+    seen = set()
+    folder = trial.folder
     for _, stage, entry, tensor in run.observe():
-        name, tensor = entry.name if entry else None, tensor.detach().to("cpu", copy=True)
+        name = entry.name if entry else None
+        tensor = tensor.detach().to("cpu", copy=True)
         scale = trial.size(tensor)
         if stage == LAST_WEIGHTS:
             update = trial.size(tensor - torch.load(folder / f"{FIRST_WEIGHTS} {name}")[0])
@@ -131,7 +136,8 @@ def record(world: World, config: Config, trial: Trial) -> Record:
 def compare(world: World, config: Config, trial: Trial) -> list[Difference]:
     found, folder = [], trial.folder
     for order, stage, entry, tensor in _Run(world, config, trial).observe():
-        name, error = entry.name if entry else None, math.inf
+        name = entry.name if entry else None
+        error = math.inf
         if (path := folder / f"{stage} {name}").exists():
             expected, scale = torch.load(path, mmap=True)
             if stage.startswith("gradient of"):

@@ -86,7 +86,8 @@ class RingAttention(Plugin):
     def _recur(
         self, mix: Callable[..., Tensor], x: Tensor, places: Places, groups: range
     ) -> Tensor:
-        ring, length = self._ring, x.shape[1] * self._ring.size
+        ring = self._ring
+        length = x.shape[1] * self._ring.size
         own = even_share(len(groups), ring.size, ring.index)
         dealt = [piece for rank in range(ring.size) for piece in (rank, 2 * ring.size - 1 - rank)]
         pieces = redistribute(x, ring, 2, 1, length).tensor_split(len(dealt), dim=1)
@@ -106,7 +107,8 @@ def zigzag(length: int, ranks: int, rank: int) -> list[int]:
 def _pass_on(tensor: Tensor, ring: Group) -> tuple[Tensor, Handle]:
     """Start sending `tensor` to the next rank, and receiving the previous rank's."""
     arriving = torch.empty_like(tensor)
-    sends, receives = [(ring.neighbour(1), tensor)], [(ring.neighbour(-1), arriving)]
+    sends = [(ring.neighbour(1), tensor)]
+    receives = [(ring.neighbour(-1), arriving)]
     return arriving, ring.exchange("activation", sends=sends, receives=receives)
 
 
@@ -142,7 +144,8 @@ class _Ring(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         q, kv, out, lse, sinks = ctx.saved_tensors
         dq = torch.zeros_like(q, dtype=lse.dtype)
-        dkv, handle = torch.zeros_like(kv, dtype=lse.dtype), Handle()
+        dkv = torch.zeros_like(kv, dtype=lse.dtype)
+        handle = Handle()
         for (k, v), block_mask in _blocks(kv, ctx.mask, ctx.ring):
             parts = None
             if block_mask.sees_anything:

@@ -71,7 +71,8 @@ class Ulysses(Plugin):
         batch.keep(even_share(batch.length, self._group.size, self._group.index))
 
     def _exchange(self, inner: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
-        group, per_kv = self._group, q.shape[_HEADS] // k.shape[_HEADS]
+        group = self._group
+        per_kv = q.shape[_HEADS] // k.shape[_HEADS]
         shares = [even_share(q.shape[_HEADS], group.size, rank) for rank in range(group.size)]
         rounds = _in_rounds(shares, per_kv)
 
@@ -99,7 +100,8 @@ class Ulysses(Plugin):
 
     def _send_heads(self, q: Tensor, k: Tensor, v: Tensor, heads: list[range]) -> InFlight:
         """Start sending each rank the query heads that `heads` lists for it, with their k and v."""
-        group, per_kv = self._group, q.shape[_HEADS] // k.shape[_HEADS]
+        group = self._group
+        per_kv = q.shape[_HEADS] // k.shape[_HEADS]
         kv_heads = [_kv_heads_of(share, per_kv) for share in heads]
         # With heads as the first dimension, what goes to one rank is one contiguous stretch.
         parts = [

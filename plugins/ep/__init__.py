@@ -61,7 +61,8 @@ class ExpertParallel(Plugin):
 
     @hookimpl
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
-        axes, count = ctx.mesh.folded[self.name], model.spec.experts
+        axes = ctx.mesh.folded[self.name]
+        count = model.spec.experts
         self._group = group = ctx.mesh.group(*axes)
         if not model.spec.sparse_layers:
             if ctx.is_second_model:  # a dense teacher of a mixture
@@ -84,7 +85,8 @@ class ExpertParallel(Plugin):
     def _dispatch(
         self, experts: Experts, inner: Callable[..., Tensor], tokens: Tensor, counts: Tensor
     ) -> Tensor:
-        group, own = self._group, self._held[self._group.index]
+        group = self._group
+        own = self._held[self._group.index]
         arriving = counts.new_empty(group.size, own)
         group.all_to_all(arriving, counts, [own] * group.size, self._held, "statistics").wait()
         sent, taken = _read_both(counts, arriving, len(tokens))
@@ -97,7 +99,8 @@ class ExpertParallel(Plugin):
             [sum(taken[rank * own + n] for n in part) for rank in range(group.size)]
             for part in local
         ]
-        parts, rounds = tokens.split(_by_rank(sends)), len(self._rounds)
+        parts = tokens.split(_by_rank(sends))
+        rounds = len(self._rounds)
         outputs = overlapped(
             rounds,
             fetch=lambda n: start_all_to_all(

@@ -21,7 +21,8 @@ class Taps(nn.Module):
 
     def __init__(self, groups: int, width: int, taps: int, init: Init, bias: bool = False) -> None:
         super().__init__()
-        channels, self._width = ("groups", groups * width), width
+        channels = "groups", groups * width
+        self._width = width
         declare(self, "weight", [channels, ("one", 1), ("taps", taps)], init)
         if bias:
             declare(self, "bias", [channels], Init())
@@ -67,8 +68,10 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, taps = ctx.saved_tensors
-        x_gradient, taps_gradient = gradient * taps[-1], torch.zeros_like(taps)
-        taps_gradient[-1], gradient = (gradient * x).sum((0, 1)), gradient.clone()
+        x_gradient = gradient * taps[-1]
+        taps_gradient = torch.zeros_like(taps)
+        taps_gradient[-1] = (gradient * x).sum((0, 1))
+        gradient = gradient.clone()
         for lag in range(1, min(len(taps), x.shape[1])):
             gradient[_too_early(ctx.places, lag, x)] = 0
             x_gradient[:, :-lag].addcmul_(gradient[:, lag:], taps[-1 - lag])

@@ -42,14 +42,17 @@ class LatentAttention(Attention):
         self._still, self._turned = config.qk_nope_head_dim, config.qk_rope_head_dim
         self._value, self._latent = config.v_head_dim, config.kv_lora_rank
         self._interleaved = config.rope_interleave
-        hidden, init, bias = ("hidden", spec.hidden), spec.init, config.attention_bias
+        hidden = "hidden", spec.hidden
+        init = spec.init
+        bias = config.attention_bias
         if config.q_lora_rank is not None:
             del self.q_proj
             narrow = "latent", config.q_lora_rank
             self.q_a_proj = Linear(hidden, narrow, init, bias=bias)
             self.q_a_layernorm = RmsNorm(narrow, _LATENT_EPS)
             self.q_b_proj = Linear(narrow, ("heads", spec.heads * spec.head_dim), init)
-        latent, both = ("latent", self._latent), spec.heads * (self._still + self._value)
+        latent = "latent", self._latent
+        both = spec.heads * (self._still + self._value)
         self.kv_a_proj_with_mqa = Linear(
             hidden, ("latent", self._latent + self._turned), init, bias=bias
         )

@@ -30,12 +30,12 @@ class GatedDeltaNet(Recurrence):
         """Qwen3-Next joins its projections group by group; Qwen3.5 has them apart."""
         super().__init__()
         groups, key = config.linear_num_key_heads, config.linear_key_head_dim
-        self._heads, self._value = (
-            config.linear_num_value_heads // groups,
-            config.linear_value_head_dim,
-        )
-        value, hidden = self._heads * self._value, ("hidden", spec.hidden)
-        self.units, self._activation = {"groups": groups}, spec.activation
+        self._heads = config.linear_num_value_heads // groups
+        self._value = config.linear_value_head_dim
+        value = self._heads * self._value
+        hidden = "hidden", spec.hidden
+        self.units = {"groups": groups}
+        self._activation = spec.activation
         self._widths = {
             "q": key,
             "k": key,
@@ -44,7 +44,8 @@ class GatedDeltaNet(Recurrence):
             "b": self._heads,
             "a": self._heads,
         }
-        self.outputs, self.operations = value, [(DELTA_RULE, key, self._value)]
+        self.outputs = value
+        self.operations = [(DELTA_RULE, key, self._value)]
         self._projections = ["qkvz", "ba"] if is_joined else list(self._widths)
         for parts in self._projections:
             width = groups * sum(self._widths[part] for part in parts)
@@ -81,10 +82,8 @@ class GatedDeltaNet(Recurrence):
         exact = at_least_fp32(x.dtype)
         rate, bias = (part_of(p, self._heads, groups).to(exact) for p in (self.A_log, self.dt_bias))
         q, k = _unit(q.to(exact), q.shape[-1] ** -0.5), _unit(k.to(exact), 1.0)
-        v, log_decay = (
-            v.unflatten(-1, (self._heads, self._value)),
-            -rate.exp() * F.softplus(a + bias),
-        )
+        v = v.unflatten(-1, (self._heads, self._value))
+        log_decay = -rate.exp() * F.softplus(a + bias)
         rule = DELTA_RULE.on(v, k.shape[-1], self._value) if groups else DELTA_RULE.plain
         return rule(q, k, v, log_decay, places, F.logsigmoid(b.to(exact))).flatten(3)
 

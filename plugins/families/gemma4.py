@@ -56,7 +56,8 @@ class SharingAttention(Attention):
         else:
             k = self.split(self.k_proj(x))
             v = self.split(self.v_proj(x)) if hasattr(self, "v_proj") else k
-            k, v = rotate(self.k_norm(k), phases), F.rms_norm(v, [self.head_dim], eps=self._eps)
+            k = rotate(self.k_norm(k), phases)
+            v = F.rms_norm(v, [self.head_dim], eps=self._eps)
         return self.o_proj(self.attend(q, k, v, batch).flatten(2)), k, v
 
 
@@ -86,7 +87,8 @@ class Gemma4Layer(GemmaLayer):
     layer_scalar: Tensor
 
     def __init__(self, config: Any, spec: Spec, number: int) -> None:
-        own, kind = config.per_layer_config[number], config.layer_types[number]
+        own = config.per_layer_config[number]
+        kind = config.layer_types[number]
         modes = config.kv_sharing_modes if config.num_kv_shared_layers else [None] * spec.layers
         storing = [n for n, mode in enumerate(modes) if mode == "store"]
         reuses = modes[number] == "reuse"
@@ -99,17 +101,20 @@ class Gemma4Layer(GemmaLayer):
         declare(self, "layer_scalar", [("one", 1)], Init(mean=1.0), trained=False)
         slot = [config.layer_types[n] for n in storing].index(kind) if reuses else None
         self._shared = slice(0) if slot is None else slice(2 * slot, 2 * slot + 2)
-        self._stores, self._is_last = number in storing, number == spec.layers - 1
+        self._stores = number in storing
+        self._is_last = number == spec.layers - 1
         self.needs_previous = bool(storing) and number > storing[0]
         self._activation, self._input_width = spec.activation, config.hidden_size_per_layer_input
         if self._input_width:
-            hidden, narrow = ("hidden", spec.hidden), ("per_layer", self._input_width)
+            hidden = "hidden", spec.hidden
+            narrow = "per_layer", self._input_width
             self.per_layer_input_gate = Linear(hidden, narrow, spec.init)
             self.per_layer_projection = Linear(narrow, hidden, spec.init)
             self.post_per_layer_input_norm = hidden_norm(spec)
         self.moe = MixtureOfExperts(spec) if spec.sparse_layers else None
         if self.moe:
-            self.moe.gate, self.moe.experts = Router(spec), ScaledExperts(spec)
+            self.moe.gate = Router(spec)
+            self.moe.experts = ScaledExperts(spec)
             self.post_feedforward_layernorm_1 = hidden_norm(spec)
             self.pre_feedforward_layernorm_2 = hidden_norm(spec)
             self.post_feedforward_layernorm_2 = hidden_norm(spec)
@@ -119,7 +124,8 @@ class Gemma4Layer(GemmaLayer):
         inputs = [kept.pop(0)] if self._input_width else []
         attended, *own = self.self_attn(self.input_layernorm(x), batch, phases, *kept[self._shared])
         x = x + self.post_attention_layernorm(attended)
-        fed, load = self.mlp(self.pre_feedforward_layernorm(x)), None
+        fed = self.mlp(self.pre_feedforward_layernorm(x))
+        load = None
         if self.moe:
             mixed, load = self.moe.route(x, self.pre_feedforward_layernorm_2(x), batch)
             fed = self.post_feedforward_layernorm_1(fed) + self.post_feedforward_layernorm_2(mixed)
@@ -240,7 +246,8 @@ class Gemma4(Family):
         )
 
     def shrunk(self, layers: int) -> Mapping[str, Any]:
-        config, kinds = self.text_config, ["sliding_attention", "full_attention"]
+        config = self.text_config
+        kinds = ["sliding_attention", "full_attention"]
         kinds = (kinds * layers)[-layers:]
         wide = {
             "head_dim": 16,

@@ -30,10 +30,14 @@ class Mamba2(Recurrence):
 
     def __init__(self, spec: Spec, config: Any) -> None:
         super().__init__()
-        groups, state, hidden = config.n_groups, config.ssm_state_size, ("hidden", spec.hidden)
-        self._heads, self._width = config.mamba_num_heads // groups, config.mamba_head_dim
+        groups = config.n_groups
+        state = config.ssm_state_size
+        hidden = "hidden", spec.hidden
+        self._heads = config.mamba_num_heads // groups
+        self._width = config.mamba_head_dim
         self.outputs = inner = self._heads * self._width
-        self.units, self._eps = {"groups": groups}, spec.norm_eps
+        self.units = {"groups": groups}
+        self._eps = spec.norm_eps
         self._activation, self._step_limits = config.mamba_hidden_act, config.time_step_limit
         self._widths = {"z": inner, "x": inner, "b": state, "c": state, "dt": self._heads}
         for part, width in self._widths.items():
@@ -43,7 +47,8 @@ class Mamba2(Recurrence):
             Taps(groups, width, config.conv_kernel, spec.init, config.use_conv_bias)
             for width in (inner, state, state)
         )
-        heads, count = [("groups", config.mamba_num_heads)], config.mamba_num_heads
+        heads = [("groups", config.mamba_num_heads)]
+        count = config.mamba_num_heads
         declare(self, "dt_bias", heads, _first_steps(config))
         declare(
             self, "A_log", heads, Init((count + 1) / 2, (count - 1) / 2, "uniform", then=torch.log)
@@ -64,7 +69,8 @@ class Mamba2(Recurrence):
         return self.out_proj(normalised.flatten(2) * self.norm_weight.to(x.dtype))
 
     def mix(self, x: Tensor, places: Places, groups: range) -> Tensor:
-        dtype, exact = x.dtype, at_least_fp32(x.dtype)
+        dtype = x.dtype
+        exact = at_least_fp32(x.dtype)
         x, b, c, dt = x.split(list(self._widths.values())[1:], -1)
         x, b, c = (
             activate(self._activation, taps(each, places, groups))
@@ -74,17 +80,16 @@ class Mamba2(Recurrence):
             part_of(each, self._heads, groups).to(exact)
             for each in (self.A_log, self.D, self.dt_bias)
         )
-        x, dt = (
-            x.unflatten(-1, (self._heads, self._width)),
-            F.softplus(dt + bias).clamp(*self._step_limits),
-        )
+        x = x.unflatten(-1, (self._heads, self._width))
+        dt = F.softplus(dt + bias).clamp(*self._step_limits)
         out = scan(c, b, x * dt.unsqueeze(-1), -rate.exp() * dt, places)
         return (out + skip.unsqueeze(-1) * x).flatten(3).to(dtype)
 
 
 def _first_steps(config: Any) -> Init:
     """Biases whose softplus is spread evenly, on a log scale, between the config's two steps."""
-    low, high = math.log(config.time_step_min), math.log(config.time_step_max)
+    low = math.log(config.time_step_min)
+    high = math.log(config.time_step_max)
 
     def undo_softplus(logs: Tensor) -> Tensor:
         return logs.exp().clamp(min=config.time_step_floor).expm1().log()

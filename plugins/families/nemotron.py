@@ -35,7 +35,8 @@ from lightron_plugins.families.shared_experts import (
 class OneBlockLayer(Layer):
     def __init__(self, spec: Spec, mixer: nn.Module) -> None:
         nn.Module.__init__(self)
-        self.norm, self.mixer = hidden_norm(spec), mixer
+        self.norm = hidden_norm(spec)
+        self.mixer = mixer
 
     @property
     def mlp(self) -> nn.Module | None:  # type: ignore[override]

@@ -98,7 +98,8 @@ class Phi3(Family):
         return LongRotary(self.text_config) if is_long else None
 
     def shrunk(self, layers: int) -> Mapping[str, Any]:
-        config, original = self.text_config, {"original_max_position_embeddings": 16}
+        config = self.text_config
+        original = {"original_max_position_embeddings": 16}
         pairs = int(16 * rotary_share(config)) // 2
         rope = {
             k: v[:pairs] if isinstance(v, list) else v for k, v in config.rope_parameters.items()

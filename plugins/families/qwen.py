@@ -10,7 +10,8 @@ from lightron_plugins.families.shared_experts import WithGatedExpert
 
 
 def expert_sizes(config: Any) -> dict[str, Any]:
-    every, dense = max(1, config.decoder_sparse_step), config.mlp_only_layers
+    every = max(1, config.decoder_sparse_step)
+    dense = config.mlp_only_layers
     layers = range(config.num_hidden_layers)
     return {
         "experts": config.num_experts,

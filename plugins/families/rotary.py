@@ -14,7 +14,8 @@ class RotaryByLayer(nn.Module):
 
     def __init__(self, kinds: Sequence[str], rotaries: dict[str, nn.Module]) -> None:
         super().__init__()
-        self._kinds, self.rotaries = kinds, nn.ModuleDict(rotaries)
+        self._kinds = kinds
+        self.rotaries = nn.ModuleDict(rotaries)
 
     def forward(self, positions: Tensor, dtype: torch.dtype) -> list[Any]:
         phases = {kind: rotary(positions, dtype) for kind, rotary in self.rotaries.items()}

@@ -71,7 +71,8 @@ class _Scan(torch.autograd.Function):
         hidden, is_new = _borders(places, keys.shape[-2], keys.device)
         sums = _in_chunks(log_decay).cumsum(-2)
         origins = sums if log_beta is None else sums - _in_chunks(log_beta)
-        shares, from_state = _decay(sums - origins.mT, hidden), _decay(sums, is_new)
+        shares = _decay(sums - origins.mT, hidden)
+        from_state = _decay(sums, is_new)
         scores = queries @ keys.mT * shares
         overlaps = None if log_beta is None else keys @ keys.mT * shares
 
@@ -94,7 +95,9 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         v, out, *saved = ctx.saved_tensors
-        chunks, length, d_out = _Chunks(*saved), v.shape[1], _in_chunks(gradient)
+        chunks = _Chunks(*saved)
+        length = v.shape[1]
+        d_out = _in_chunks(gradient)
         d_queries, d_keys, d_values, d_later = _through_states(chunks, d_out)
 
         d_scores = (d_out @ chunks.written.mT).mul_(chunks.shares).sum(3, keepdim=True)
@@ -119,12 +122,11 @@ def _through_states(chunks: _Chunks, d_out: Tensor) -> tuple[Tensor, ...]:
     The last result is what all later chunks add to the gradient of each log(decay) in a chunk.
     """
     queries, keys, written, states, shares, from_state, scores, overlaps = chunks
-    d_queries, d_keys, d_values = (
-        torch.empty_like(queries),
-        torch.empty_like(keys),
-        scores.mT @ d_out,
-    )
-    d_state, d_later = torch.zeros_like(states[0]), torch.empty_like(from_state[..., :1, :])
+    d_queries = torch.empty_like(queries)
+    d_keys = torch.empty_like(keys)
+    d_values = scores.mT @ d_out
+    d_state = torch.zeros_like(states[0])
+    d_later = torch.empty_like(from_state[..., :1, :])
     for n in reversed(_turns(keys)):
         to_state = shares[n, ..., -1, :, None]
         d_later[n] = _dot(d_state.flatten(-2), states[n + 1].flatten(-2)).unsqueeze(-1)

@@ -38,7 +38,8 @@ class Wrapper(Family):
 class Qwen35Wrapper(Wrapper, Qwen35):
     """The dense Qwen3.5 as published, with its vision tower."""
 
-    naming, test_config = _wrapped(Qwen35), _test_config(Qwen35, _QWEN_TOWER)
+    naming = _wrapped(Qwen35)
+    test_config = _test_config(Qwen35, _QWEN_TOWER)
 
 
 class Qwen35MoeWrapper(Wrapper, Qwen35Moe):
@@ -51,7 +52,8 @@ class Qwen35MoeWrapper(Wrapper, Qwen35Moe):
 class Gemma3Wrapper(Wrapper, Gemma3):
     """Gemma 3 from 4B up, with its vision tower."""
 
-    naming, test_config = _wrapped(Gemma3, "wrapped first"), _test_config(Gemma3, _OTHER_TOWER)
+    naming = _wrapped(Gemma3, "wrapped first")
+    test_config = _test_config(Gemma3, _OTHER_TOWER)
 
     def spec(self) -> Spec:
         return super().spec().changed(logit_cap=None)  # only the text model's head applies it
@@ -60,7 +62,8 @@ class Gemma3Wrapper(Wrapper, Gemma3):
 class Gemma4Wrapper(Wrapper, Gemma4):
     """Gemma 4 as published, with its towers."""
 
-    naming, test_config = _wrapped(Gemma4), _test_config(Gemma4, None)
+    naming = _wrapped(Gemma4)
+    test_config = _test_config(Gemma4, None)
 
 
 class Mistral3Wrapper(Wrapper, Ministral3):

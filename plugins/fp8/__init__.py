@@ -42,7 +42,8 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _simulated(left: Tensor, right: Tensor) -> Tensor:
-    (rows, row_scales), (columns, column_scales) = quantise(left), quantise(right.T)
+    rows, row_scales = quantise(left)
+    columns, column_scales = quantise(right.T)
     product = rows.to(row_scales.dtype) @ columns.to(row_scales.dtype).T
     return product.mul_(row_scales).mul_(column_scales.T).to(left.dtype)
 
@@ -52,7 +53,8 @@ def _scaled(quantise: Any, left: Tensor, right: Tensor) -> Tensor:
     if depth % _STEP or width % _STEP:
         left = F.pad(left, (0, -depth % _STEP))
         right = F.pad(right, (0, -width % _STEP, 0, -depth % _STEP))
-    (rows, row_scales), (columns, column_scales) = quantise(left), quantise(right.T)
+    rows, row_scales = quantise(left)
+    columns, column_scales = quantise(right.T)
     product = torch._scaled_mm(rows, columns.T, row_scales, column_scales.T, out_dtype=left.dtype)
     return product[:, :width]
 

@@ -104,7 +104,8 @@ class FullySharded(Plugin):
         """The units that would be gathered just after they are freed, by the pass that ends."""
         if not isinstance(model, Decoder):
             return {"forward": [model], "backward": [model]}
-        ends, layers = [model, model.lm_head], list(model.blocks().values())
+        ends = [model, model.lm_head]
+        layers = list(model.blocks().values())
         if len(self._ctx.chunks) > 1 or not (
             self._ctx.chunks[0].first and self._ctx.chunks[0].last
         ):
@@ -155,7 +156,8 @@ class FullySharded(Plugin):
         self._units[module] = layer
 
     def _apply_fully_shard(self, module: Any, group: Group, entries: list[Entry]) -> None:
-        ctx, on_gpu = self._ctx, self._ctx.device.type == "cuda"
+        ctx = self._ctx
+        on_gpu = self._ctx.device.type == "cuda"
         if group not in self._meshes:
             self._meshes[group] = DeviceMesh.from_group(group.process_group, ctx.device.type)
         # A weight that blocks share is left for the root.
@@ -199,11 +201,9 @@ class FullySharded(Plugin):
         """Move what FSDP2 has reduced to the tensors that the optimizer updates."""
         for entry in entries:
             if (sharded := self._sharded.get(entry)) is not None and sharded.grad is not None:
-                gradient, sharded.grad, earlier = (
-                    _local_shard(sharded.grad),
-                    None,
-                    entry.tensor.grad,
-                )
+                gradient = _local_shard(sharded.grad)
+                sharded.grad = None
+                earlier = entry.tensor.grad
                 is_first = entry not in self._taken
                 self._taken.add(entry)
                 entry.tensor.grad = (

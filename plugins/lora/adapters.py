@@ -35,7 +35,9 @@ def _is_transposed(module: nn.Module) -> bool:
 class Adapters:
     def __init__(self, ctx: Context, model: Model, rank: int, scale: float, dropout: float) -> None:
         self._ctx, self._model = ctx, model
-        self._rank, self._scale, self._dropout = ("rank", rank), scale, dropout
+        self._rank = "rank", rank
+        self._scale = scale
+        self._dropout = dropout
         self._is_on = True
 
     @contextmanager
@@ -49,7 +51,8 @@ class Adapters:
     def add(self, path: str, module: Any) -> None:
         dtype = at_least_fp32(self._ctx.dtype)
         if isinstance(module, Experts):
-            name, entry = path.rpartition(".")[2], self._ctx.ledger[path]
+            name = path.rpartition(".")[2]
+            entry = self._ctx.ledger[path]
             experts, outputs, inputs = zip(entry.dims, entry.shape, strict=True)
             declare(
                 module, f"{name}_lora_A", [experts, self._rank, inputs], _spread(inputs), added=True

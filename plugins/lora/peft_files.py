@@ -53,7 +53,8 @@ def write_adapter(plugin: Plugin, export: Export, adapters: dict[str, LazyTensor
 
 def read_adapter(plugin: Plugin, ctx: Context, model: Model, folder: Path) -> None:
     """Have each rank read its own part of every trained parameter that the folder has."""
-    file, options = folder / "adapter_model.safetensors", plugin.options
+    file = folder / "adapter_model.safetensors"
+    options = plugin.options
     try:
         config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8-sig"))
         with safe_open(file, "pt") as stored:
@@ -66,7 +67,8 @@ def read_adapter(plugin: Plugin, ctx: Context, model: Model, folder: Path) -> No
         raise plugin.error("start: set `rank: {}, alpha: {}`, as {} has.".format(*theirs, folder))
 
     renamed = model.naming.renamed({e.name: e.shape for e in ctx.ledger}) if model.naming else {}
-    targets, full = config.get("target_modules"), config.get("modules_to_save")
+    targets = config.get("target_modules")
+    full = config.get("modules_to_save")
     advice = f"Its targets are {targets}, and it trains {full or 'nothing'} in full."
     for entry in (entry for entry in ctx.ledger if entry.trainable):
         key = _peft_key(plugin, entry.name, renamed)

@@ -40,8 +40,10 @@ class PolicyGradient(Objective):
         # Without old ones, the examples are taken to come from this very model.
         is_given = prediction.is_target & ~batch["old_logprobs"].isnan()
         old = torch.where(is_given, batch["old_logprobs"], prediction.constant(logprobs))
-        ratio, advantage = (logprobs - old).exp(), batch["advantage"] * prediction.is_target
-        free, clipped = ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage
+        ratio = (logprobs - old).exp()
+        advantage = batch["advantage"] * prediction.is_target
+        free = ratio * advantage
+        clipped = ratio.clamp(1 - clip, 1 + clip) * advantage
         loss = -torch.where(clipped < free, clipped, free).sum()
         metrics = {"clipped_share": (clipped < free).sum()}
         if not self.options.kl_weight:

@@ -37,10 +37,8 @@ class Muon(AdamW):
 
     def update(self, ctx: Context, updates: Sequence[Update], count: int) -> None:
         super().update(ctx, [each for each in updates if "momentum" not in each.state], count)
-        own, momentum = (
-            [each for each in updates if "momentum" in each.state],
-            self.options.momentum,
-        )
+        own = [each for each in updates if "momentum" in each.state]
+        momentum = self.options.momentum
         for each in own:  # the gradient becomes the direction
             each.gradient.lerp_(each.state["momentum"].lerp_(each.gradient, 1 - momentum), momentum)
         self._matrices.map(

@@ -65,7 +65,8 @@ class PipelineParallel(Plugin):
     @hookimpl
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
         axis = ctx.mesh.axes[self.name]
-        self._ranks, self._rank = axis.size, axis.coordinate(ctx.mesh.rank)
+        self._ranks = axis.size
+        self._rank = axis.coordinate(ctx.mesh.rank)
         self._schedule, per_rank = self._choose_schedule()
         self._placement = self._place_stages(per_rank)
         split = self._split(ctx, model, len(self._placement))
@@ -179,7 +180,8 @@ class PipelineParallel(Plugin):
         return split
 
     def _keep_own_modules(self, ctx: Context, model: Decoder) -> None:
-        axis, trunk = ctx.mesh.axes[self.name], model.model
+        axis = ctx.mesh.axes[self.name]
+        trunk = model.model
         at_end = {"first": self._placement[0], "last": self._placement[-1]}
         owners = {module: {at_end[end] for end in ends} for module, ends in model.ends.items()}
         for rank, chunk in zip(self._placement, self._chunks, strict=True):

@@ -24,7 +24,9 @@ class Executor:
         links: Links,
         device: torch.device,
     ) -> None:
-        self._program, self._rank, self._chunks = programs[rank], rank, chunks
+        self._program = programs[rank]
+        self._rank = rank
+        self._chunks = chunks
         self._links, self._device = links, device
         self._routes = Routes([[turn.action for turn in each] for each in programs], len(chunks))
         self._turn_of = {
@@ -42,7 +44,8 @@ class Executor:
         self._finish_sends(list(self._sent))
 
     def _compute(self, step: Step, action: Action) -> list[Tensor]:
-        chunk, awaited = self._chunks[action.stage], awaited_by(action, len(self._chunks))
+        chunk = self._chunks[action.stage]
+        awaited = awaited_by(action, len(self._chunks))
         tensors = self._take(awaited) if awaited else []
         if action.kind == "F":
             return step.forward(chunk, action.micro_batch, tensors)
@@ -51,12 +54,14 @@ class Executor:
     def _take(self, message: Action) -> list[Tensor]:
         tensors = self._coming.pop(message)()
         # This message proves that its sender has read our earlier sends, so they can be freed.
-        sender, turn = self._routes.sender(message), self._turn_of[message]
+        sender = self._routes.sender(message)
+        turn = self._turn_of[message]
         self._finish_sends([(r, t) for r, t in self._sent if r == sender and t <= turn])
         return tensors
 
     def _pass_on(self, message: Action, tensors: list[Tensor]) -> None:
-        reader, receiver = self._routes.reader(message), self._routes.receiver(message)
+        reader = self._routes.reader(message)
+        receiver = self._routes.receiver(message)
         if reader and receiver is None:
             self._coming[message] = lambda: tensors
         elif reader and receiver is not None:

@@ -40,7 +40,8 @@ class Link:
 
     def receive(self, micro_batch: int, device: torch.device) -> Callable[[], list[Tensor]]:
         """Post the receive. Returns the function that waits for the tensors."""
-        peer, ranks = 1 - self.pair.index, self.sharers.size
+        peer = 1 - self.pair.index
+        ranks = self.sharers.size
         tensors = receive_shapes(self.pair, peer, micro_batch, device)
         shares = tensors if ranks == 1 else [t.new_empty(-(-t.numel() // ranks)) for t in tensors]
         handle = self.pair.exchange("activation", receives=[(peer, share) for share in shares])
@@ -69,7 +70,8 @@ Links = dict[tuple[str, int, int], Link]
 
 def make_links(ctx: Context, axis: Axis, placement: list[int]) -> Links:
     """This rank's links, by the kind of their messages (F or B), the sender and the receiver."""
-    mesh, own = ctx.mesh, axis.coordinate(ctx.mesh.rank)
+    mesh = ctx.mesh
+    own = axis.coordinate(ctx.mesh.rank)
     sharers = mesh.group(*(each for each in mesh.axes.values() if each.copies_activations))
     links: Links = {}
     for number, matching in enumerate(_matchings(placement)):

@@ -31,7 +31,8 @@ def one_f_one_b(ranks: int, stages: int, micro_batches: int) -> list[list[Action
     """As idle as gpipe, but a rank holds at most as many micro-batches as there are stages."""
     plans = []
     for rank in range(ranks):
-        forwards, backwards = _each("F", rank, micro_batches), _each("B", rank, micro_batches)
+        forwards = _each("F", rank, micro_batches)
+        backwards = _each("B", rank, micro_batches)
         # A rank runs ahead by one forward for each stage after it.
         plans.append(_three_phases(forwards, backwards, ahead=ranks - 1 - rank))
     return plans
@@ -71,7 +72,8 @@ def zero_bubble(ranks: int, stages: int, micro_batches: int) -> list[list[Action
     """1f1b with backward split (ZB-H1). No rank waits for W, so rank r leaves it r turns later."""
     plans = []
     for rank, plan in enumerate(one_f_one_b(ranks, stages, micro_batches)):
-        actions, weights = [], _each("W", rank, micro_batches)
+        actions = []
+        weights = _each("W", rank, micro_batches)
         for action in plan:
             if action.kind == "F":
                 actions.append(action)
@@ -119,9 +121,11 @@ class _VPlan:
 
 def zero_bubble_v(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
     """ZB-V (Qi et al., 2024): in 1f1b's memory, no rank is idle once it has begun."""
-    count, plans = max(micro_batches, 2 * ranks - 1), []
+    count = max(micro_batches, 2 * ranks - 1)
+    plans = []
     for rank in range(ranks):
-        plan, below = _VPlan(rank, ranks, micro_batches), ranks - rank
+        plan = _VPlan(rank, ranks, micro_batches)
+        below = ranks - rank
         # Warm up: forwards, until the first micro-batch has been down, up, and down again.
         plan.repeat(2 * below - 1, "F1")
         plan.repeat(rank, "F2 F1")
@@ -139,9 +143,11 @@ def zero_bubble_v(ranks: int, stages: int, micro_batches: int) -> list[list[Acti
 
 def dualpipe_v(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
     """DeepSeek's DualPipe, folded into a V. It splits backward only at a step's two ends."""
-    count, plans = max(micro_batches, 2 * ranks), []
+    count = max(micro_batches, 2 * ranks)
+    plans = []
     for rank in range(ranks):
-        plan, after = _VPlan(rank, ranks, micro_batches), ranks - 1 - rank
+        plan = _VPlan(rank, ranks, micro_batches)
+        after = ranks - 1 - rank
         # Warm up.
         plan.repeat(2 * after, "F1")
         plan.repeat(rank + 1, "F1 F2")

@@ -51,7 +51,8 @@ def start_times(plans: Plans, stages: int) -> dict[Action, int]:
     ends: dict[Action, int] = {}
     clocks, cursors = [0] * len(plans), [0] * len(plans)
     while len(starts) < sum(map(len, plans)):
-        before, stuck = len(starts), []
+        before = len(starts)
+        stuck = []
         for rank, plan in enumerate(plans):
             while cursors[rank] < len(plan):
                 action = plan[cursors[rank]]

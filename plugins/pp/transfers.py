@@ -45,7 +45,8 @@ class Routes:
 
 
 def with_receives(plans: Plans, stages: int) -> list[list[Turn]]:
-    starts, routes = start_times(plans, stages), Routes(plans, stages)
+    starts = start_times(plans, stages)
+    routes = Routes(plans, stages)
     coming: list[list[tuple[int, Action]]] = [[] for _ in plans]
     for action, start in starts.items():
         if (receiver := routes.receiver(as_message(action))) is not None:
@@ -84,7 +85,8 @@ def check_transfers(programs: list[list[Turn]], stages: int) -> None:
             )
             raise LightronError(f"it would deadlock: {'; '.join(stuck)}")
         for rank in free:
-            result, posted[rank] = as_message(programs[rank][cursors[rank]].action), []
+            result = as_message(programs[rank][cursors[rank]].action)
+            posted[rank] = []
             post(rank, [] if routes.receiver(result) is None else [result])
             cursors[rank] += 1
             if cursors[rank] < len(programs[rank]):

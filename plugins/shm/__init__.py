@@ -86,7 +86,8 @@ def _all_gather(channel: Channel, request: Request) -> None:
 
 def _deal(channel: Channel, pieces: Sequence[Tensor], cell: int) -> list[Tensor]:
     """Give `pieces[i]` to rank i. Returns the cells that hold what each rank gave this one."""
-    slots, own = channel.next_slots(pieces[0].dtype), channel.index
+    slots = channel.next_slots(pieces[0].dtype)
+    own = channel.index
     for rank, piece in enumerate(pieces):
         if rank != own:
             slots[own][rank * cell :][: len(piece)] = piece

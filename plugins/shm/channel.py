@@ -58,7 +58,8 @@ def connect(group: Group, slot_bytes: int, gather: Callable[[Tensor], Tensor]) -
     if not hasattr(os, "memfd_create"):
         return None
     size = _TOKEN_BYTES + 2 * max(slot_bytes, 64 * group.size)
-    memory, (inbox, inbox_door) = os.memfd_create("lightron"), os.pipe()
+    memory = os.memfd_create("lightron")
+    inbox, inbox_door = os.pipe()
     os.ftruncate(memory, size)
     token = secrets.randbits(63)
     os.pwrite(memory, token.to_bytes(8), 0)

@@ -40,7 +40,8 @@ class Shares:
 
     def cut(self, entry: Entry) -> dict[int, Axis]:
         """Returns the dimensions that were cut, each with the axis along which."""
-        region, cuts = entry.inside(Region), {}
+        region = entry.inside(Region)
+        cuts = {}
         for dim, meaning in enumerate(entry.dims):
             if meaning in _IN_COLUMNS:
                 keep = even_share(entry.box.sizes[dim], self._axis.size, self._index)

@@ -63,7 +63,8 @@ class Trace(Plugin):
         step.after_update.append(lambda: self._report(step, [*marks, self._now()]))
         done = yield
         if not step.training:
-            self._waits, self._bytes = [], Counter()
+            self._waits = []
+            self._bytes = Counter()
         return done
 
     def _now(self) -> float:
@@ -73,7 +74,8 @@ class Trace(Plugin):
 
     @contextmanager
     def _waiting(self, request: Request) -> Iterator[None]:
-        start, names = time.perf_counter(), (request.describe(), request.group.name)
+        start = time.perf_counter()
+        names = request.describe(), request.group.name
         on_gpu = self._ctx.device.type == "cuda"
         if on_gpu and torch.cuda.current_stream() != torch.cuda.default_stream():
             yield
@@ -108,7 +110,8 @@ class Trace(Plugin):
             "bytes_by_axis": dict(by_axis),
             "bytes_by_purpose": dict(by_purpose),
         }
-        self._waits, self._bytes = [], Counter()
+        self._waits = []
+        self._bytes = Counter()
         self._steps += 1
         self._extend_timeline(step, spans)
 

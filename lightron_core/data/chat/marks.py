@@ -65,7 +65,8 @@ class Marker:
 
     def find(self, marked_text: str) -> Iterator[Mark]:
         """The marks in order. A name that a template repeats above a result counts once."""
-        removed, seen = 0, set()
+        removed = 0
+        seen = set()
         for match in MARK.finditer(marked_text):
             number = int(match[1])
             if number not in seen or self.words[number // 2].kind != "call":
@@ -87,7 +88,8 @@ class Marker:
         start = _length_of(_LEADING, text)
         end = len(text) - _length_of(_TRAILING_REVERSED, text[::-1])
         if start >= end:  # it is all tags
-            start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+            start = len(text) - len(text.lstrip())
+            end = len(text.rstrip())
         number = 2 * len(self.words)
         self.words.append(Words(turn, kind, learned, text[:start], text[end:]))
         return f"{text[:start]}zqx{number}xqz{text[start:end]}zqx{number + 1}xqz{text[end:]}"

@@ -30,7 +30,8 @@ class ChatRenderer:
         arguments: Mapping[str, Any],
         stops: Collection[int] = (),
     ) -> None:
-        self._template, self._arguments = Template(tokenizer, source, stops), arguments
+        self._template = Template(tokenizer, source, stops)
+        self._arguments = arguments
         own = tokenizer.chat_template
         sources = [source] if source else own.values() if isinstance(own, dict) else [own]
         try:

@@ -35,7 +35,8 @@ class Template:
         """`source` replaces the tokenizer's own template. Generation ends at the ids `stops`."""
         self._tokenizer, self._source = tokenizer, source
         added = {n: token.content for n, token in tokenizer.added_tokens_decoder.items()}
-        self.bos, self.eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
+        self.bos = tokenizer.bos_token or ""
+        self.eos = tokenizer.eos_token or ""
         self.stops = {added[n] for n in stops if n in added} | ({self.eos} - {""})
         self.special = any_of(word for word in added.values() if word.strip())
         # Text is compared in these pieces, so that a border never falls inside a token or a tag.

@@ -81,7 +81,8 @@ class _Locator:
 
     def _place_marks(self) -> list[Mark]:
         for kinds in _ATTEMPTS:
-            self._kinds, self._marker = kinds, Marker(kinds)
+            self._kinds = kinds
+            self._marker = Marker(kinds)
             marked = (self._marker.marked(*each) for each in enumerate(self._turns))
             self._marked = list(map(self._habits.adapt, marked))
             text = self._try(range(len(self._turns))) if kinds else None
@@ -119,7 +120,8 @@ class _Locator:
         after_last_mark: dict[int, int] = {}
         index = 0
         for number, run in groupby(marks, lambda mark: self._words(mark).turn):
-            first, index = index, index + len(list(run))
+            first = index
+            index = index + len(list(run))
             after_last_mark[number] = index
             if self._turns[number].role == "assistant":
                 found.append((first, index, number))
@@ -169,7 +171,8 @@ class _Locator:
         origin = last.position if last else 0
         closing = self._following(last, number + 1, prompts=False) or ""
         matched = template.matching_length(closing, text, origin)
-        words_end, end = max(start, origin), max(start, min(limit, origin + matched))
+        words_end = max(start, origin)
+        end = max(start, min(limit, origin + matched))
         is_whole = bool(closing.strip()) and not closing[matched:].strip()
         if stop := self._stops.search(text, words_end, end if is_whole else limit):
             return stop.end()
@@ -207,7 +210,8 @@ class _Locator:
         return shown
 
     def _dropped(self) -> set[str]:
-        habits, found = self._habits, {mark.number for mark in self._marks}
+        habits = self._habits
+        found = {mark.number for mark in self._marks}
         dropped = {"the list of tools"} if self._setting.tools and not habits.shows_tools else set()
         if not habits.shows_calls and any(turn.calls for turn in self._turns):
             dropped.add("a tool call")
@@ -233,7 +237,9 @@ class _Locator:
             if not self._words(mark).learned:
                 borders[mark.number // 2].append(mark.position)
         for index, positions in borders.items():
-            words, start, end = self._marker.words[index], positions[0], positions[-1]
+            words = self._marker.words[index]
+            start = positions[0]
+            end = positions[-1]
             before = self._text[max(0, start - len(words.leading)) : start]
             start -= len(commonprefix([before[::-1], words.leading[::-1]]))  # noqa: RUF071
             yield start, end + self._template.matching_length(words.trailing, self._text, end)
@@ -262,6 +268,7 @@ def _without(spans: list[Span], holes: list[Span]) -> list[Span]:
     for start, end in spans:
         while index < len(holes) and holes[index][0] < end:
             pieces.append((start, holes[index][0]))
-            start, index = max(start, holes[index][1]), index + 1
+            start = max(start, holes[index][1])
+            index = index + 1
         pieces.append((start, end))
     return [(start, end) for start, end in pieces if start < end]

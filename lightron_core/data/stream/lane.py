@@ -23,7 +23,8 @@ from lightron_core.errors import ReadError
 from lightron_core.remote import retried
 
 Encode = Callable[[list[Record]], list[tuple[str, Tokens]]]
-_WINDOW_RECORDS, _WINDOW_CHARACTERS = 8192, 640 << 10
+_WINDOW_RECORDS = 8192
+_WINDOW_CHARACTERS = 640 << 10
 _EMPTY_EPOCHS = 3  # in a row, before a lane gives up
 
 
@@ -62,7 +63,8 @@ class Lane:
         self._name, self._shards, self._encode = name, shards, encode
         self._share, self._seed = share, seed
         self.rows, self._example, self._token = at.rows, at.example, at.token
-        self._next, self._expected = Position(*at.window), at.checksum
+        self._next = Position(*at.window)
+        self._expected = at.checksum
         self._windows: deque[_Window] = deque()
         self._batches: Iterator[list[Record]] | None = None
 
@@ -83,10 +85,8 @@ class Lane:
             is_lone_token = packing.method == "concat" and lengths.sum() == 1 < packing.seq_length
             if pieces and not is_lone_token:
                 sizes = np.array([len(tokens.ids) for tokens, _ in pieces])
-                tokens, starts = (
-                    end_to_end([tokens for tokens, _ in pieces]),
-                    sizes.cumsum() - sizes,
-                )
+                tokens = end_to_end([tokens for tokens, _ in pieces])
+                starts = sizes.cumsum() - sizes
                 self.rows += 1
                 return make_row(tokens, starts, lengths, sizes > lengths, cross_document)
         raise error_at(self._name, "it has no example that fits a row")
@@ -101,7 +101,8 @@ class Lane:
                 self._skip(length := min(room, len(tokens.ids)))
             else:
                 tokens = self._peek(width + 2)
-                length, is_overlong = min(width, len(tokens.ids)), len(tokens.ids) > width + 1
+                length = min(width, len(tokens.ids))
+                is_overlong = len(tokens.ids) > width + 1
                 if is_overlong and packing.overlong == "error":
                     raise error_at(
                         self._window(0).examples[self._example][0],
@@ -130,9 +131,12 @@ class Lane:
             if parts and not tokens.joins:
                 break
             parts.append(part_of(tokens, start, start + most))
-            most, start, example = most - len(parts[-1].ids), 0, example + 1
+            most = most - len(parts[-1].ids)
+            start = 0
+            example = example + 1
             if example == len(examples):
-                depth, example = depth + 1, 0
+                depth = depth + 1
+                example = 0
         return end_to_end(parts)
 
     def _skip(self, count: int) -> None:
@@ -147,7 +151,8 @@ class Lane:
             self._skip_example()
 
     def _skip_example(self) -> None:
-        self._example, self._token = self._example + 1, 0
+        self._example = self._example + 1
+        self._token = 0
         if self._example == len(self._window(0).examples):
             self._windows.popleft()
             self._example = 0
@@ -169,7 +174,8 @@ class Lane:
     def _read_window(self) -> _Window:
         while (position := self._next).shard < len(self._share):
             # After a failure there are none, so the next try opens the shard again.
-            batches, self._batches = self._batches or self._open(position), None
+            batches = self._batches or self._open(position)
+            self._batches = None
             if (records := next(batches, None)) is None:
                 self._next = Position(position.epoch, position.shard + 1)
                 continue

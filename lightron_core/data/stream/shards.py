@@ -63,7 +63,9 @@ class Shards:
             raise LightronError(f"{error.filename}: cannot be read: {error.strerror}.") from None
 
     def _file_part(self, path: Path, kind: str) -> _Part:
-        size, suffix, reading = path.stat().st_size, path.suffix.lower(), self._reading
+        size = path.stat().st_size
+        suffix = path.suffix.lower()
+        reading = self._reading
         part = partial(_Part, path.name, size)
         if kind == "builtin":
             return part(1, lambda _: iter([read_source_file(path)]))
@@ -83,7 +85,9 @@ class Shards:
     def _hub_part(self, found: Found) -> _Part:
         import datasets
 
-        name, subset, split = found.name, self._options.subset, self._options.split or "train"
+        name = found.name
+        subset = self._options.subset
+        split = self._options.split or "train"
         how = {"split": split, "revision": found.commit, "streaming": True}
         try:
             whole = retried(

@@ -38,14 +38,14 @@ class StreamedSource:
         objective: Objective,
         place: str,
     ) -> None:
-        dataset, found = config.dataset, find_sources(options, place, model.hub)
+        dataset = config.dataset
+        found = find_sources(options, place, model.hub)
         if found[0].kind == "token files":
             refuse_columns(objective, place)
-        self._name, self._vocab = f"{place}: {options.name}", model.vocab_size
-        self._columns, self._encoder = (
-            Columns(options.columns, objective),
-            make_encoder(config, model),
-        )
+        self._name = f"{place}: {options.name}"
+        self._vocab = model.vocab_size
+        self._columns = Columns(options.columns, objective)
+        self._encoder = make_encoder(config, model)
         reading = reading_of(options, self._columns, dataset.packing)
         self._shards = shards = Shards(found, options, reading, model.vocab_size)
         most = min(dataset.lanes, len(shards), shards.size // _BYTES_A_LANE)
@@ -73,10 +73,8 @@ class StreamedSource:
         lane = self._open.pop(number, None)  # one that fails half way is not used again
         if lane is None or lane.rows > rows:
             saved = self._saved.get(number, Cursor())
-            share, cursor = (
-                range(number, len(self._shards), self.lanes),
-                saved if saved.rows <= rows else Cursor(),
-            )
+            share = range(number, len(self._shards), self.lanes)
+            cursor = saved if saved.rows <= rows else Cursor()
             lane = Lane(self._name, self._shards, self._encode, share, self._seed, cursor)
         while lane.rows <= rows:
             index = bisect_right(
@@ -90,7 +88,8 @@ class StreamedSource:
         return dict(self._saved)
 
     def restore(self, cursors: dict[int, Cursor]) -> None:
-        self._saved, self._open = dict(cursors), {}
+        self._saved = dict(cursors)
+        self._open = {}
 
     def _encode(self, records: list[Record]) -> list[tuple[str, Tokens]]:
         examples = encode_records(records, self._columns, self._encoder)

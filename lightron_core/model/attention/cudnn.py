@@ -34,7 +34,8 @@ def backward(
     if not _is_plainly_causal(mask):
         return flash.backward(gradient, q, k, v, out, lse, mask)
     heads_first = [x.transpose(1, 2) for x in (gradient, q, k, v, out)]
-    no_dropout_state, length = lse.new_zeros((), dtype=torch.long), q.shape[1]
+    no_dropout_state = lse.new_zeros((), dtype=torch.long)
+    length = q.shape[1]
     gradients = _backward_kernel(
         *heads_first, lse.mT.contiguous().unsqueeze(-1), no_dropout_state, no_dropout_state,
         None, None, None, length, length, 0.0, True,

@@ -45,7 +45,8 @@ class _Run(NamedTuple):
 
 
 def _runs(places: Places, row: int) -> dict[int, list[_Run]]:
-    index, document = places.index, places.document[row]
+    index = places.index
+    document = places.document[row]
     breaks = np.flatnonzero((np.diff(index) != 1) | (np.diff(document) != 0)) + 1
     runs: dict[int, list[_Run]] = {}
     for start, stop in pairwise([0, *breaks.tolist(), len(index)]):
@@ -59,13 +60,16 @@ def _bands_between(row: int, q: _Run, k: _Run, window: int | None) -> Iterator[_
     reach = q.last if window is None else window - 1
     all_keys = k.part(row, k.first, k.last)
     # Queries among the keys; then those after, which see all; then those whose window leaves them.
-    first, last = max(q.first, k.first), min(q.last, k.last)
+    first = max(q.first, k.first)
+    last = min(q.last, k.last)
     if first <= last:
         yield _Band(q.part(row, first, last), k.part(row, k.first, last), True, window and reach)
-    first, last = max(q.first, k.last + 1), min(q.last, k.first + reach)
+    first = max(q.first, k.last + 1)
+    last = min(q.last, k.first + reach)
     if first <= last:
         yield _Band(q.part(row, first, last), all_keys, False, None)
-    first, last = max(first, k.first + reach + 1), min(q.last, k.last + reach)
+    first = max(first, k.first + reach + 1)
+    last = min(q.last, k.last + reach)
     if first <= last:
         yield _Band(q.part(row, first, last), all_keys, False, k.last + reach - last)
 

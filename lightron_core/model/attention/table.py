@@ -51,7 +51,8 @@ def _masks(cap: float | None) -> list[Mask]:
     whole = Places(np.arange(256), np.zeros((2, 256), dtype=np.int64))
     starts = [[0] * 37 + [37] + [38] * 112, [0] * 131 + [PADDING] * 19]
     packed = Places(np.arange(150), np.array(starts))
-    ends, middle = packed.select([*range(40), *range(110, 150)]), packed.select(range(40, 110))
+    ends = packed.select([*range(40), *range(110, 150)])
+    middle = packed.select(range(40, 110))
     pairs = [(whole, whole), (packed, packed), (ends, ends), (ends, middle), (middle, ends)]
     return [Mask(q, k, window, cap=cap) for q, k in pairs for window in (None, 50)]
 

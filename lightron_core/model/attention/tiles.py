@@ -58,9 +58,11 @@ def _tiles(mask: Mask) -> list[_Tile]:
             for run in np.split(seeing, np.flatnonzero(np.diff(seeing) > 1) + 1):
                 for start in range(0, len(run), height):
                     part = run[start : start + height]
-                    first, stop = firsts[row, part], stops[row, part]
+                    first = firsts[row, part]
+                    stop = stops[row, part]
                     low, high = int(first.min()), int(stop.max())
-                    queries, keys = slice(int(part[0]), int(part[-1]) + 1), slice(low, high)
+                    queries = slice(int(part[0]), int(part[-1]) + 1)
+                    keys = slice(low, high)
                     tiles.append(
                         _Tile((rows, queries), (rows, keys), first - low, stop - low, short)
                     )
@@ -156,5 +158,7 @@ def _plain_backward(
     score_gradient = weights * (gradient @ v.mT * kept - pull) / math.sqrt(q.shape[-1])
     if mask.cap:
         score_gradient *= 1 - (scores / mask.cap).square()
-    dq, dk, dv = score_gradient @ k, score_gradient.mT @ q, (weights * kept).mT @ gradient
+    dq = score_gradient @ k
+    dk = score_gradient.mT @ q
+    dv = (weights * kept).mT @ gradient
     return dq.flatten(1, 2), dk.sum(2), dv.sum(2)
