@@ -57,7 +57,8 @@ if __name__ == "__main__":
     for size in arguments.megabytes:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["LIGHTRON_CACHE"] = folder
-            write_text(data := Path(folder) / "text.jsonl", size)
+            data = Path(folder) / "text.jsonl"
+            write_text(data, size)
             model = {"config": {"model_type": "llama"}, "tokenizer": arguments.tokenizer}
             config = parse_config({"model": model, "dataset": {"name": str(data)}})
             print(f"{size} MB: {run_ranks(prepare, 1, config)[0]}", flush=True)

@@ -34,7 +34,8 @@ def main(folder: Path) -> None:
     }
     peaks = []
     for name, (options, example) in trials.items():
-        (data := folder / f"{len(peaks)}.jsonl").write_text(json.dumps(example))
+        data = folder / f"{len(peaks)}.jsonl"
+        data.write_text(json.dumps(example))
         trial = config.changed(
             objective={name.partition(",")[0]: options}, dataset={"name": str(data)}
         )

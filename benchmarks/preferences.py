@@ -38,7 +38,8 @@ def pairs(count: int) -> list[dict[str, str]]:
 def lightron(folder: Path, steps: int) -> tuple[list[float], list[float]]:
     from lightron_core import Engine, parse_config
 
-    (data := folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs(PAIRS * steps))))
+    data = folder / "pairs.jsonl"
+    data.write_text("\n".join(map(json.dumps, pairs(PAIRS * steps))))
     training = {"seq_length": 256, "global_batch_size": PAIRS, "micro_batch_size": PAIRS}
     optimizer = {
         "learning_rate": RATE,
@@ -89,7 +90,8 @@ def trl(folder: Path, steps: int) -> tuple[list[float], list[float]]:
         report_to="none",
     )
     data = Dataset.from_list(pairs(PAIRS * steps))
-    (trainer := InOrder(MODEL, args=config, train_dataset=data, callbacks=[Clock()])).train()
+    trainer = InOrder(MODEL, args=config, train_dataset=data, callbacks=[Clock()])
+    trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     return losses, [later - earlier for earlier, later in pairwise(ends)]
 

@@ -114,7 +114,8 @@ def run(
     entries = {name: [*arguments, weights] for name, arguments in entries.items()}
     for number, plugins in enumerate(race.stacks):
         config = work.config(folder, plugins, weights)
-        (path := folder / f"{number}.json").write_text(config.model_dump_json())
+        path = folder / f"{number}.json"
+        path.write_text(config.model_dump_json())
         entries[f"`[{plugins}]`"] = ["lightron", str(path)]
 
     rates, contenders = [], []

@@ -59,7 +59,8 @@ def measure(name: str, turns: int, folder: Path) -> str:
     else:
         work, plugins = STACKS.get(name, ("S", name))
         config = WORKLOADS[work].config(folder, plugins)
-        (path := folder / "config.json").write_text(config.model_dump_json())
+        path = folder / "config.json"
+        path.write_text(config.model_dump_json())
         label = f"`[{plugins}]`"
         arguments = ["lightron", str(path)]
     with ExitStack() as cleanup:

@@ -30,14 +30,15 @@ CONFIG = {
 
 def measure(folder: Path, megabytes: int) -> str:
     """From the command's start, on one rank, which therefore reads all lanes."""
-    (data := folder / "data").mkdir()
-    write_text(first := data / "0.jsonl", FILE_MB)
+    data = folder / "data"
+    data.mkdir()
+    first = data / "0.jsonl"
+    write_text(first, FILE_MB)
     for number in range(1, megabytes // FILE_MB):
         shutil.copyfile(first, data / f"{number}.jsonl")
     dataset = {"name": str(data), "streaming": True}
-    (path := folder / "config.json").write_text(
-        json.dumps(CONFIG | {"dataset": dataset, "output_dir": str(folder / "run")})
-    )
+    path = folder / "config.json"
+    path.write_text(json.dumps(CONFIG | {"dataset": dataset, "output_dir": str(folder / "run")}))
     start = time.perf_counter()
     cache = {"LIGHTRON_CACHE": str(folder / "cache")}
     command = [sys.executable, "-m", "lightron_core", "--config", path]

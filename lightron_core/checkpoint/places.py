@@ -94,7 +94,8 @@ class ObjectStore:
 
     def hand_in(self, step: int, names: list[str]) -> None:
         for name in names:
-            (self._path / f"step-{step}" / name).upload(file := self.workplace(step) / name)
+            file = self.workplace(step) / name
+            (self._path / f"step-{step}" / name).upload(file)
             file.unlink()
 
     def publish(self, step: int) -> None:

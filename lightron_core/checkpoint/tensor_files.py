@@ -82,7 +82,8 @@ class SafetensorsWeights:
         digest = hashlib.sha256()
         for file in self._files:
             with file.open("rb") as stream:
-                for offset in range(0, size := file.stat().st_size, max(4096, size // 256)):
+                size = file.stat().st_size
+                for offset in range(0, size, max(4096, size // 256)):
                     stream.seek(offset)
                     digest.update(stream.read(4096))
         return digest.hexdigest()[:16]

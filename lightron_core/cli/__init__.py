@@ -184,7 +184,8 @@ def branch(
     """Make a run that goes on from a checkpoint, with its optimizer and its place in the data."""
     from lightron_core.run import branching
 
-    step = branching.branch(as_path(checkpoint), folder := as_path(new_dir), overrides or ())
+    folder = as_path(new_dir)
+    step = branching.branch(as_path(checkpoint), folder, overrides or ())
     config = shlex.quote(str(folder / branching.CONFIG))
     print(printable(f"{folder} goes on after step {step}. Next:\n  lightron train {config}"))
 

@@ -188,7 +188,8 @@ class Config(Options):
 
     def by_phase(self) -> dict[int, "Config"]:
         """For each phase's first step, from 1: this config with that phase's values."""
-        configs = {1: (current := self.model_copy(update={"phases": []}))}
+        current = self.model_copy(update={"phases": []})
+        configs = {1: current}
         for number, phase in enumerate(self.phases):
             training = current.training.model_copy(
                 update=phase.training.model_dump(exclude_none=True)

@@ -65,7 +65,8 @@ class TokenFileStore:
                     borders, first_joins = file.examples(range(part, part + 1))
                     borders = borders[: self._most and self._most - count + 1]
                     if len(lengths := np.diff(borders)):
-                        ends.write(own := (start + borders[1:]).astype(np.int64).tobytes())
+                        own = (start + borders[1:]).astype(np.int64).tobytes()
+                        ends.write(own)
                         joins.write(bytes([first_joins]) + bytes(len(lengths) - 1))
                         content.update(own)
                         count, tokens = count + len(lengths), start + int(borders[-1])

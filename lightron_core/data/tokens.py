@@ -258,7 +258,8 @@ class _Writer:
         if self._fields:
             for example in examples:
                 for name, file in self._fields.items():
-                    file.write(content := example.fields[name].tobytes())
+                    content = example.fields[name].tobytes()
+                    file.write(content)
                     self._fields_hash.update(content)
 
         joins = np.array([example.joins for example in examples])

@@ -61,7 +61,8 @@ class WholeMatrices:
                 inward[0][matrix.owner].append(part)
             outward[1][matrix.owner].append(part)
             if matrix.owner == rank:
-                owned[shape].append(whole := part.new_empty(shape))
+                whole = part.new_empty(shape)
+                owned[shape].append(whole)
                 for holder, box in matrix.boxes.items():
                     if holder in matrix.senders:
                         inward[1][holder].append(whole[box.slices])

@@ -123,7 +123,8 @@ class FirstWeights:
                     "options, or start from its export."
                 )
         self.earlier_run = checkpoint
-        unused = self._match(stored := CheckpointWeights(checkpoint))[1]
+        stored = CheckpointWeights(checkpoint)
+        unused = self._match(stored)[1]
         self.origin.carried = {key: stored.tensor(key) for key in unused}
         self.origin = Origin.of(checkpoint) or self.origin
 
@@ -144,7 +145,8 @@ class FirstWeights:
                 continue
             for key in keys:
                 self._check_shape(entry, key, stored.shapes.get(key), expected[key])
-            found.append(link := replace(link, name=entry.name))
+            link = replace(link, name=entry.name)
+            found.append(link)
             if (first := self._links.setdefault(entry.name, link)) != link:
                 self._check_tie(stored, first.key, link.key)
         for link in links:

@@ -89,7 +89,8 @@ def _exercise(is_fused: bool, draw: Any) -> list[Tensor]:
     groups = ExpertGroups(torch.tensor([3, 0, 36, 1], device=x.device), x[:0], [])
     groups.fused = is_fused
     groups._tokens = len(x)
-    groups.add_products(totals := draw(4, 16, 24).float(), gradient, x)
+    totals = draw(4, 16, 24).float()
+    groups.add_products(totals, gradient, x)
     return [groups.multiply(x, matrices.mT), groups.multiply(gradient, matrices), totals]
 
 
@@ -122,7 +123,8 @@ class _GroupedLinear(torch.autograd.Function):
         if weight.requires_grad and bypasses_autograd(weight):
             ctx.backlog.submit(lambda: groups.add_products(gradient_of(weight), gradient, x))
         elif weight.requires_grad:
-            groups.add_products(weight_gradient := torch.zeros_like(weight), gradient, x)
+            weight_gradient = torch.zeros_like(weight)
+            groups.add_products(weight_gradient, gradient, x)
         return groups.multiply(gradient, rounded(weight, x.dtype)), weight_gradient, None, None
 
 

@@ -41,7 +41,8 @@ class _InPieces(torch.autograd.Function):
     ) -> Tensor:
         matrix = rounded(weight, x.dtype)
         parts = [reading.values(_logits(x[p], matrix, head)[0], p) for p in pieces]
-        ctx.save_for_backward(x, values := torch.cat(parts))
+        values = torch.cat(parts)
+        ctx.save_for_backward(x, values)
         ctx.weight, ctx.head, ctx.pieces, ctx.reading = weight, head, pieces, reading
         return values
 
@@ -66,7 +67,8 @@ class _InPieces(torch.autograd.Function):
 
 
 def _logits(x: Tensor, matrix: Tensor, head: Head) -> tuple[Tensor, Tensor | None]:
-    slopes = head.apply_cap(logits := x @ matrix.T)
+    logits = x @ matrix.T
+    slopes = head.apply_cap(logits)
     return logits.to(at_least_fp32(x.dtype)), slopes
 
 

@@ -90,7 +90,8 @@ class MixtureOfExperts(nn.Module):
 
     @opaque(like=lambda self, row_counts: row_counts)
     def _of_whole_rows(self, row_counts: Tensor) -> Tensor:
-        self.row_sum(whole := row_counts.clone())
+        whole = row_counts.clone()
+        self.row_sum(whole)
         return whole
 
     def _choose(self, scores: Tensor) -> Tensor:

@@ -120,6 +120,7 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
     warnings = [*_slow_gathers(timing, gathered, micro_batches), *_short_documents(config, source)]
     folded = {name: [a for a in axes if a.size > 1] for name, axes in ctx.mesh.folded.items()}
     spans = {name: [axis] for name, axis in ctx.mesh.axes.items()} | folded
+    peak = max(stage.peak for stage in stages)
     return {
         "ranks": ranks,
         "parameters": sum(math.prod(entry.shape) for entry in ctx.ledger),
@@ -139,7 +140,7 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
         "facts": ctx.facts,
         "idle_share": ctx.idle_share,
         "stages": [_describe(rank, stage) for rank, stage in zip(firsts, stages, strict=True)],
-        "peak_memory": (peak := max(stage.peak for stage in stages)),
+        "peak_memory": peak,
         "device_memory": machine.memory,
         "fits": peak <= machine.memory * (1 - RESERVE),
         "estimated_step_seconds": timing.seconds,

@@ -49,7 +49,8 @@ def branch(source: Path, target: Path, overrides: Sequence[str] = ()) -> int:
 def _copy(checkpoint: Checkpoint, folder: CheckpointFolder) -> None:
     step = checkpoint.manifest["step"]
     for name in [*checkpoint.manifest["files"], MANIFEST]:
-        (file := folder.place.workplace(step) / name).parent.mkdir(parents=True, exist_ok=True)
+        file = folder.place.workplace(step) / name
+        file.parent.mkdir(parents=True, exist_ok=True)
         # The manifest is not linked, since readers of each checkpoint lock their own.
         _fetch(checkpoint.path / name, file, may_link=name != MANIFEST)
         if name != MANIFEST:

@@ -245,8 +245,10 @@ class Engine:
             for first in range(0, count, size):
                 with self._own_randomness():
                     rows = self._session.evaluation_rows(own[first : first + size])
-                    trainer.run_passes(step := trainer.start_step(self.step, rows, training=False))
-                by_source[name].append((step.targets, step.count, totals := trainer.totals(step)))
+                    step = trainer.start_step(self.step, rows, training=False)
+                    trainer.run_passes(step)
+                totals = trainer.totals(step)
+                by_source[name].append((step.targets, step.count, totals))
                 if may_stop and totals.stop and (places or first + size < count):
                     return {}
         line = {"step": self.step} | evaluation_figures(trainer.model.objective, by_source)
@@ -259,7 +261,8 @@ class Engine:
 
     @cached_property
     def _folder(self) -> RunFolder:
-        self._open.callback((folder := RunFolder(self._world, self.config)).release)
+        folder = RunFolder(self._world, self.config)
+        self._open.callback(folder.release)
         return folder
 
     @cached_property

@@ -39,7 +39,8 @@ def generate(
         arguments = {}
         if checkpoint := checkpoint_in(as_path(name)):
             arguments = checkpoint.manifest["config"]["dataset"].get("chat_template_kwargs", {})
-            export_run(as_path(name), folder := Path(scratch) / "model", trusted=trusted)
+            folder = Path(scratch) / "model"
+            export_run(as_path(name), folder, trusted=trusted)
         else:
             folder = Hub().fetch(name, [*small_files(trust_remote_code), *WEIGHT_FILES], "model")
         if not any(folder.glob("tokenizer*")):

@@ -138,7 +138,8 @@ class Saver:
         seen: dict[str, list[int]] = {}
         writers = []
         for rank, node in enumerate(nodes):
-            (local := seen.setdefault(node, [])).append(rank)
+            local = seen.setdefault(node, [])
+            local.append(rank)
             writers.append(local[(len(local) - 1) % limit])
         return writers
 

@@ -31,7 +31,8 @@ def assert_equal_to_transformers(config: Config) -> None:
     ]
     [(logprobs, gradients)] = run_ranks(_our_side, 1, config, documents)
 
-    export_run(config.output_dir, folder := config.output_dir / "export", "float64")
+    folder = config.output_dir / "export"
+    export_run(config.output_dir, folder, "float64")
     kind = "AutoModelForImageTextToText" if source.is_wrapper else "AutoModelForCausalLM"
     how = {"attn_implementation": "eager", "experts_implementation": "eager"}
     theirs = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float64, **how)

@@ -82,7 +82,8 @@ class _Run:
 
         yield from ((numbers[e], FIRST_WEIGHTS, e, e.tensor) for e in ledger.held())
         for number in range(1, STEPS + 1):
-            trainer.run_passes(step := self.start(number))
+            step = self.start(number)
+            trainer.run_passes(step)
             totals = trainer.totals(step)
             start = number * band
             yield start, f"loss of step {number}", None, figure(totals.loss)
@@ -108,7 +109,8 @@ class _Run:
             trainer.update(step, totals)
         start = (STEPS + 1) * band
         yield from ((start + numbers[e], LAST_WEIGHTS, e, e.tensor) for e in ledger.held())
-        trainer.run_passes(step := self.start(STEPS + 1, training=False))
+        step = self.start(STEPS + 1, training=False)
+        trainer.run_passes(step)
         yield start + band, "loss of an evaluation", None, figure(trainer.totals(step).loss)
 
 

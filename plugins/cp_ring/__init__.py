@@ -66,7 +66,8 @@ class RingAttention(Plugin):
 
     @hookimpl
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
-        self._ring = ctx.mesh.group(axis := ctx.mesh.axes[self.name])
+        axis = ctx.mesh.axes[self.name]
+        self._ring = ctx.mesh.group(axis)
         if axis.size == 1:
             return
         for attention in model.modules_of(Attention):

@@ -60,7 +60,8 @@ class Ulysses(Plugin):
 
     @hookimpl
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
-        self._group = ctx.mesh.group(axis := ctx.mesh.axes[self.name])
+        axis = ctx.mesh.axes[self.name]
+        self._group = ctx.mesh.group(axis)
         for kind, exchange in ((Attention, self._exchange), (Recurrence, self._exchange_groups)):
             for mixer in model.modules_of(kind):
                 mixer.exchange = partial(exchange, mixer.exchange)

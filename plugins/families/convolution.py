@@ -58,7 +58,8 @@ class _Convolve(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, taps: Tensor, places: Places) -> Tensor:
         y = x * taps[-1]
         for lag in range(1, min(len(taps), x.shape[1])):
-            kept = y[borders := _too_early(places, lag, x)]
+            borders = _too_early(places, lag, x)
+            kept = y[borders]
             y[:, lag:].addcmul_(x[:, :-lag], taps[-1 - lag])
             y[borders] = kept
         ctx.save_for_backward(x, taps)

@@ -96,7 +96,8 @@ class Trace(Plugin):
         waiting: dict[str, float] = {}
         spans = [(name, start, end - start) for name, (start, end) in phases.items()]
         for name, axis, start, duration in self._waits:
-            spans.append((name, start, length := duration()))
+            length = duration()
+            spans.append((name, start, length))
             waiting[axis] = waiting.get(axis, 0) + length
             for phase, (begin, end) in phases.items():
                 seconds[phase] -= length * (begin <= start < end)

@@ -98,7 +98,8 @@ class Lane:
         while room and self._window(0).examples:
             if packing.method == "concat":
                 tokens = self._peek(room + 1)
-                self._skip(length := min(room, len(tokens.ids)))
+                length = min(room, len(tokens.ids))
+                self._skip(length)
             else:
                 tokens = self._peek(width + 2)
                 length = min(width, len(tokens.ids))
