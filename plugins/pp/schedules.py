@@ -93,30 +93,38 @@ def v_placement(ranks: int) -> list[int]:
 
 
 class _VPlan:
-    """One rank's actions. `F1` is the next forward of its stage on the way down, `F2` of that on
-    the way up, and so on. `W` is the oldest weight gradient that is still postponed.
-    """
+    """One rank's actions. It has two stages: `down`, on the way down the V, and `up`."""
 
     def __init__(self, rank: int, ranks: int, micro_batches: int) -> None:
         self.actions: list[Action] = []
-        self._stages = {"1": rank, "2": 2 * ranks - 1 - rank}
+        self.down = rank
+        self.up = 2 * ranks - 1 - rank
         self._micro_batches = micro_batches
-        self._done: Counter[tuple[bool, int]] = Counter()
+        self._forwards: Counter[int] = Counter()
+        self._backwards: Counter[int] = Counter()
         self._postponed: deque[Action] = deque()
 
-    def repeat(self, times: int, words: str) -> None:
-        for word in words.split() * times:
-            action = self._postponed.popleft() if word == "W" else self._next(*word)
-            if action.micro_batch < self._micro_batches:  # a short step leaves out the last ones
-                self.actions.append(action)
+    def forward(self, stage: int) -> None:
+        self._add(Action("F", stage, self._forwards[stage]))
+        self._forwards[stage] += 1
 
-    def _next(self, kind: str, which: str) -> Action:
-        stage = self._stages[which]
-        action = Action(kind, stage, self._done[kind == "F", stage])
-        self._done[kind == "F", stage] += 1
-        if kind == "I":
-            self._postponed.append(action._replace(kind="W"))
-        return action
+    def backward(self, stage: int, postpone_weights: bool = False) -> None:
+        micro_batch = self._backwards[stage]
+        self._backwards[stage] += 1
+        self._add(Action("I" if postpone_weights else "B", stage, micro_batch))
+        if postpone_weights:
+            self._postponed.append(Action("W", stage, micro_batch))
+
+    def input_gradients(self, stage: int) -> None:
+        self.backward(stage, postpone_weights=True)
+
+    def weight_gradients(self) -> None:
+        """The oldest that are still postponed."""
+        self._add(self._postponed.popleft())
+
+    def _add(self, action: Action) -> None:
+        if action.micro_batch < self._micro_batches:  # a short step leaves out the last ones
+            self.actions.append(action)
 
 
 def zero_bubble_v(ranks: int, stages: int, micro_batches: int) -> list[list[Action]]:
@@ -125,18 +133,37 @@ def zero_bubble_v(ranks: int, stages: int, micro_batches: int) -> list[list[Acti
     plans = []
     for rank in range(ranks):
         plan = _VPlan(rank, ranks, micro_batches)
+        down, up = plan.down, plan.up
         below = ranks - rank
         # Warm up: forwards, until the first micro-batch has been down, up, and down again.
-        plan.repeat(2 * below - 1, "F1")
-        plan.repeat(rank, "F2 F1")
-        plan.repeat(below, "F2 I2 W")
-        # Steady: each stage in turn does a forward and a backward.
-        plan.repeat(count - (2 * below - 1) - rank, "F1 I1 W F2 I2 W")
-        plan.repeat(below - 1, "I1 W F2 I2 W")
+        for _ in range(2 * below - 1):
+            plan.forward(down)
+        for _ in range(rank):
+            plan.forward(up)
+            plan.forward(down)
+        for _ in range(below):
+            plan.forward(up)
+            plan.input_gradients(up)
+            plan.weight_gradients()
+        # Steady: each stage in turn does a forward and a backward. `down` runs out first.
+        forwards_left = count - (2 * below - 1) - rank
+        for turn in range(forwards_left + below - 1):
+            if turn < forwards_left:
+                plan.forward(down)
+            plan.input_gradients(down)
+            plan.weight_gradients()
+            plan.forward(up)
+            plan.input_gradients(up)
+            plan.weight_gradients()
         # Cool down: input gradients first, since other ranks wait for them.
-        plan.repeat(rank, "I1 I2")
-        plan.repeat(below, "I1 W")
-        plan.repeat(2 * rank, "W")
+        for _ in range(rank):
+            plan.input_gradients(down)
+            plan.input_gradients(up)
+        for _ in range(below):
+            plan.input_gradients(down)
+            plan.weight_gradients()
+        for _ in range(2 * rank):
+            plan.weight_gradients()
         plans.append(plan.actions)
     return plans
 
@@ -147,19 +174,34 @@ def dualpipe_v(ranks: int, stages: int, micro_batches: int) -> list[list[Action]
     plans = []
     for rank in range(ranks):
         plan = _VPlan(rank, ranks, micro_batches)
+        down, up = plan.down, plan.up
         after = ranks - 1 - rank
-        # Warm up.
-        plan.repeat(2 * after, "F1")
-        plan.repeat(rank + 1, "F1 F2")
-        plan.repeat(after, "I2 W F2")
+        # Warm up: forwards, and then the first backwards of `up`.
+        for _ in range(2 * after):
+            plan.forward(down)
+        for _ in range(rank + 1):
+            plan.forward(down)
+            plan.forward(up)
+        for _ in range(after):
+            plan.input_gradients(up)
+            plan.weight_gradients()
+            plan.forward(up)
         # Steady: each forward of one stage stands beside a backward of the other.
-        plan.repeat(count - 2 * ranks + rank + 1, "F1 B2 F2 B1")
-        plan.repeat(after, "B2 F2 B1")
+        forwards_left = count - 2 * ranks + rank + 1
+        for turn in range(forwards_left + after):
+            if turn < forwards_left:
+                plan.forward(down)
+            plan.backward(up)
+            plan.forward(up)
+            plan.backward(down)
         # Cool down: the second half of these backwards postpone their weight gradients.
-        for turn in range(2 * (rank + 1)):
-            plan.repeat(1, ("B" if turn <= rank else "I") + ("1" if turn % 2 else "2"))
-        plan.repeat(after, "W I1")
-        plan.repeat(rank + 1, "W")
+        for turn, stage in enumerate([up, down] * (rank + 1)):
+            plan.backward(stage, postpone_weights=turn > rank)
+        for _ in range(after):
+            plan.weight_gradients()
+            plan.input_gradients(down)
+        for _ in range(rank + 1):
+            plan.weight_gradients()
         plans.append(plan.actions)
     return plans
 

@@ -20,8 +20,19 @@ def as_message(action: Action) -> Action:
 
 def awaited_by(action: Action, stages: int) -> Action | None:
     """The message from another stage that `action` needs."""
-    stage = action.stage + {"F": -1, "B": 1, "I": 1, "W": stages}[action.kind]
+    if action.kind == "W":
+        return None
+    stage = action.stage - 1 if action.kind == "F" else action.stage + 1
     return as_message(action)._replace(stage=stage) if 0 <= stage < stages else None
+
+
+def _needs(action: Action, stages: int) -> list[Action]:
+    """What must be over before `action`: a message, and the same stage's pass before it."""
+    awaited = awaited_by(action, stages)
+    needs = [awaited] if awaited else []
+    if action.kind != "F":
+        needs.append(action._replace(kind="B" if action.kind == "W" else "F"))
+    return needs
 
 
 def check_complete(
@@ -56,12 +67,11 @@ def start_times(plans: Plans, stages: int) -> dict[Action, int]:
         for rank, plan in enumerate(plans):
             while cursors[rank] < len(plan):
                 action = plan[cursors[rank]]
-                own = {"B": "F", "I": "F", "W": "B"}.get(action.kind)
-                needs = [awaited_by(action, stages), own and action._replace(kind=own)]
-                if waits := [need for need in needs if need and need not in ends]:
-                    stuck.append(f"rank {rank} cannot do {action} before {waits[0]}")
+                needs = _needs(action, stages)
+                if missing := [need for need in needs if need not in ends]:
+                    stuck.append(f"rank {rank} cannot do {action} before {missing[0]}")
                     break
-                starts[action] = max(clocks[rank], *(ends[need] if need else 0 for need in needs))
+                starts[action] = max([clocks[rank], *(ends[need] for need in needs)])
                 clocks[rank] = ends[as_message(action)] = starts[action] + DURATION[action.kind]
                 cursors[rank] += 1
         if len(starts) == before:
