@@ -7,11 +7,12 @@ A parameter is sharded over those of this axis, and of the axes that split the s
 its gradient is still partial. So experts, which `ep` has already dealt out, get a smaller group.
 """
 
+import math
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -45,6 +46,18 @@ from lightron_plugins.fsdp2.adapters import AllGather, ReduceScatter, Reductions
 
 # An embedding or head up to this size stays whole through a step, and is reduced once.
 _SMALL_END_ELEMENTS = 64 << 20
+_CPU_REDUCTIONS_IN_FLIGHT = 3
+
+
+class _Unit(NamedTuple):
+    """A module whose weights are gathered, and whose gradients are reduced, together."""
+
+    layer: int | None
+    """The layer that it belongs to, if any."""
+    stays_after_forward: bool
+    stays_after_backward: bool
+    is_reduced_once: bool
+    """In a step's last backward pass, and not in each."""
 
 
 class Fsdp2Options(AxisOptions):
@@ -80,11 +93,12 @@ class FullySharded(Plugin):
         self._groups = {entry: self._record_shard(entry) for entry in parameters}
         self._entries = [entry for entry in parameters if entry.held]
 
-        self._units: dict[Any, int | None] = {}  # with the layer that each belongs to
+        self._units: dict[Any, _Unit] = {}
         self._unsharded = set(self._entries)
-        self._reduced_once: set[Any] = set()
-        self._kept = self._needed_again_at_once(model)
-        self._reductions = Reductions(most=3 if ctx.device.type == "cpu" else 0)
+        # A CPU has no streams, so there this plugin itself keeps collectives in flight.
+        on_cpu = ctx.device.type == "cpu"
+        self._reductions = Reductions(most=_CPU_REDUCTIONS_IN_FLIGHT if on_cpu else 0)
+
         for number, block in model.blocks().items():
             self._shard(block, number)
         if isinstance(model, Decoder) and not model.spec.tied:
@@ -94,26 +108,34 @@ class FullySharded(Plugin):
             if embedding in self._units:
                 embedding.set_unshard_in_backward(False)  # its gradient does not depend on it
         self._shard(model, None)
-        if isinstance(model, Decoder) and ctx.device.type == "cpu":
+        if on_cpu:
+            self._overlap_without_streams(model)
+
+    def _describe_unit(self, module: nn.Module, layer: int | None, entries: list[Entry]) -> _Unit:
+        """A unit stays gathered where the next pass would gather it again at once."""
+        model, chunks = self._root, self._ctx.chunks
+        is_end = module is model or (isinstance(model, Decoder) and module is model.lm_head)
+        # In a pipeline, other passes come between a layer's forward and its backward.
+        is_whole = len(chunks) == 1 and chunks[0].first and chunks[0].last
+        layers = list(model.blocks().values()) if is_whole and isinstance(model, Decoder) else []
+        size = sum(entry.parameter.numel() for entry in entries)
+        is_small_end = layer is None and size <= _SMALL_END_ELEMENTS
+        return _Unit(
+            layer,
+            stays_after_forward=is_end or is_small_end or module in layers[-1:],
+            stays_after_backward=is_end or module in layers[:1],
+            is_reduced_once=is_small_end or not self.options.reshard_after_backward,
+        )
+
+    def _overlap_without_streams(self, model: Model) -> None:
+        if isinstance(model, Decoder):
             self._fetch_ahead(model)
-        if ctx.device.type == "cpu" and (blocks := list(model.blocks().values())):
+        if blocks := list(model.blocks().values()):
             # The last micro-batch's buffers are freed before this one's activations peak.
             blocks[-1].register_forward_pre_hook(lambda *_: self._reductions.finish())
 
-    def _needed_again_at_once(self, model: Model) -> dict[str, list[nn.Module]]:
-        """The units that would be gathered just after they are freed, by the pass that ends."""
-        if not isinstance(model, Decoder):
-            return {"forward": [model], "backward": [model]}
-        ends = [model, model.lm_head]
-        layers = list(model.blocks().values())
-        if len(self._ctx.chunks) > 1 or not (
-            self._ctx.chunks[0].first and self._ctx.chunks[0].last
-        ):
-            layers = []  # a pipeline runs other passes between
-        return {"forward": [*ends, *layers[-1:]], "backward": [*ends, *layers[:1]]}
-
     def _fetch_ahead(self, model: Decoder) -> None:
-        """Start each unit's gather before the last one runs. A GPU's host runs ahead by itself."""
+        """Start each unit's gather while the one before it runs."""
         for chunk in self._ctx.chunks:
             modules: list[Any] = [model.model.embed_tokens] if chunk.first else []
             modules += [model.blocks()[number] for number in chunk.layers]
@@ -132,7 +154,7 @@ class FullySharded(Plugin):
         axes = self._axes(entry)
         group = self._ctx.mesh.group(*axes)
         dim = _shard_dim(entry.box.sizes, group.size)
-        chunk = -(-entry.box.sizes[dim] // group.size)  # as torch.chunk: the last may be empty
+        chunk = math.ceil(entry.box.sizes[dim] / group.size)  # as torch.chunk
         keep = range(group.index * chunk, (group.index + 1) * chunk)
         entry.shard(dim, keep, axes, view=_local_shard)
         return group
@@ -150,10 +172,8 @@ class FullySharded(Plugin):
                 self._shard(entry.homes[0][0], layer)
         self._unsharded -= set(entries)
         own = [entry for entry in entries if self._groups[entry] is group]
-        if layer is None and sum(entry.parameter.numel() for entry in own) <= _SMALL_END_ELEMENTS:
-            self._reduced_once.add(module)
+        self._units[module] = self._describe_unit(module, layer, own)
         self._apply_fully_shard(module, group, own)
-        self._units[module] = layer
 
     def _apply_fully_shard(self, module: Any, group: Group, entries: list[Entry]) -> None:
         ctx = self._ctx
@@ -164,7 +184,7 @@ class FullySharded(Plugin):
         others: set[Any] = {entry.parameter for entry in self._unsharded}
         master_dtype = at_least_fp32(ctx.dtype)
         offload = CPUOffloadPolicy(on_gpu) if self.options.cpu_offload else OffloadPolicy()
-        stays = module in self._reduced_once or module in self._kept["forward"]
+        stays = self._units[module].stays_after_forward
         fully_shard(
             module,
             mesh=self._meshes[group],
@@ -188,8 +208,8 @@ class FullySharded(Plugin):
         step.after_backward.append(self._reduce_postponed)
         step.gradients_final.insert(0, self._hand_over)  # before anyone reads them
         done = yield
-        for unit in self._units:
-            unit.reshard()  # or the next step would compute with the weights of this one
+        for module in self._units:
+            module.reshard()  # or the next step would compute with the weights of this one
         return done
 
     def _hand_over(self, entries: list[Entry]) -> None:
@@ -200,23 +220,24 @@ class FullySharded(Plugin):
     def _take_gradients(self, entries: list[Entry]) -> None:
         """Move what FSDP2 has reduced to the tensors that the optimizer updates."""
         for entry in entries:
-            if (sharded := self._sharded.get(entry)) is not None and sharded.grad is not None:
-                gradient = _local_shard(sharded.grad)
-                sharded.grad = None
-                earlier = entry.tensor.grad
-                is_first = entry not in self._taken
-                self._taken.add(entry)
-                entry.tensor.grad = (
-                    gradient if is_first or earlier is None else earlier.add_(gradient)
-                )
+            sharded = self._sharded.get(entry)
+            if sharded is None or sharded.grad is None:
+                continue
+            gradient, sharded.grad = _local_shard(sharded.grad), None
+            if entry in self._taken and entry.tensor.grad is not None:
+                entry.tensor.grad += gradient
+            else:
+                entry.tensor.grad = gradient
+            self._taken.add(entry)
 
     def _choose_reductions(self, event: Backward) -> None:
-        for unit, layer in self._units.items():
-            in_each_pass = self.options.reshard_after_backward and unit not in self._reduced_once
-            is_due = (event.last or in_each_pass) and (layer is None or layer in event.chunk.layers)
-            unit.set_requires_gradient_sync(is_due and event.part != "inputs", recurse=False)
-            frees = event.last if unit in self._kept["backward"] else is_due
-            unit.set_reshard_after_backward(frees, recurse=False)
+        """Tell each unit whether this backward pass reduces its gradients, and frees it."""
+        for module, unit in self._units.items():
+            is_in_pass = unit.layer is None or unit.layer in event.chunk.layers
+            is_due = is_in_pass and (event.last or not unit.is_reduced_once)
+            module.set_requires_gradient_sync(is_due and event.part != "inputs", recurse=False)
+            frees = event.last if unit.stays_after_backward else is_due
+            module.set_reshard_after_backward(frees, recurse=False)
 
     def _reduce_postponed(self, event: Backward) -> None:
         """FSDP2 reduces at the end of a pass of autograd. None ran, so an empty one stands in."""
@@ -233,8 +254,10 @@ class FullySharded(Plugin):
 
 def _shard_dim(shape: tuple[int, ...], ranks: int) -> int:
     """The first, but a few stacked experts are better cut along their second."""
-    return int(len(shape) == 3 and shape[0] % ranks != 0 and shape[1] % ranks == 0)
+    is_few_experts = len(shape) == 3 and shape[0] % ranks != 0 and shape[1] % ranks == 0
+    return 1 if is_few_experts else 0
 
 
 def _local_shard(parameter: Any) -> Any:
-    return parameter.detach().to_local()
+    with torch.no_grad():
+        return parameter.to_local().detach()
