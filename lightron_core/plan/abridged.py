@@ -53,7 +53,8 @@ class AbridgedStep(Step):
         effects = self._effects[chunk, self.batches[index]["input_ids"].shape, part]
         if (chunk, index) not in self._replayed:
             return self._record(effects, partial(super().backward, chunk, index, gradients, part))
-        self._finished[chunk] += part != "inputs"
+        if part != "inputs":
+            self._finished[chunk] += 1
         if len(effects) < _SETTLED_AFTER or self._finished[chunk] == len(self.batches):
             raise CannotAbridge
         return self._replay(effects[_SETTLED_AFTER - 1], self._replayed[chunk, index])
