@@ -4,6 +4,9 @@ BIN ?= .venv/bin
 INSTALLED := $(if $(filter .venv/bin,$(BIN)),.venv/.installed)
 DEV := $(if $(INSTALLED),.venv/.installed-dev)
 
+# Tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint docs bench gpu-check
 
 demo: $(INSTALLED)

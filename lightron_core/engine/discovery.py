@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import sys
 from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
+from functools import lru_cache
+from importlib.metadata import EntryPoint, distributions, entry_points
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -26,6 +27,18 @@ class Found(Generic[Kind]):
 
 def package_of(entry: EntryPoint) -> str:
     return f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+
+
+def _state_of_packages() -> tuple[tuple[str, int], ...]:
+    """It changes when a package is installed or removed."""
+    places = (place for place in sys.path if any(distributions(path=[place])))
+    return tuple((place, Path(place).stat().st_mtime_ns) for place in places)
+
+
+@lru_cache(maxsize=1)
+def _entry_points(state: object) -> Any:
+    """Reading them opens a file of each installed package."""
+    return entry_points()
 
 
 def import_object(reference: str) -> Any:
@@ -67,7 +80,7 @@ class Registry(Generic[Kind]):
 
     def installed(self) -> dict[str, list[EntryPoint]]:
         claims: dict[str, list[EntryPoint]] = {}
-        for entry in entry_points(group=self.group):
+        for entry in _entry_points(_state_of_packages()).select(group=self.group):
             claims.setdefault(entry.name, []).append(entry)
         return claims
 

@@ -3,6 +3,8 @@
 import gc
 import importlib
 
+from lightron_core.engine.stack import PLUGINS
+
 for name in (
     "torch._dynamo",
     "torch.distributed.fsdp",
@@ -16,4 +18,5 @@ for name in (
 ):
     importlib.import_module(name)
 
+PLUGINS.installed()  # it reads all entry points, and remembers them
 gc.freeze()  # or each rank's collector would walk, and so copy, all of it

@@ -27,7 +27,7 @@ class Judge:
         [self.record] = run_ranks(record, 1, exact, trial)
         self.tolerances: dict[str, float] = {}
         if exact is not alone:
-            for each in run_ranks(compare, 1, alone, trial)[0]:
+            for each in run_ranks(compare, 1, alone, trial, self.record)[0]:
                 self.tolerances[_kind(each)] = max(self._tolerance(each), _MARGIN * each.error)
 
     def _tolerance(self, difference: Difference) -> float:
@@ -36,7 +36,7 @@ class Judge:
     def run(self, config: Config, ranks: int) -> tuple[dict[str, float], str | None]:
         """The largest error at each stage, and what is wrong, if anything."""
         try:
-            results = run_ranks(compare, ranks, config, self._trial)
+            results = run_ranks(compare, ranks, config, self._trial, self.record)
         except RankFailure as failure:
             if failure.status == 130:
                 raise
@@ -46,7 +46,7 @@ class Judge:
         stack = Stack(config.plugins)
         is_rounded = any(Trait.ROUNDS_FORWARD in plugin.does for plugin in stack.plugins)
         still_exact = [FIRST_WEIGHTS] if is_rounded else [FIRST_WEIGHTS, "loss of step 1"]
-        if missing := self.record.observed - {(each.stage, each.tensor) for each in found}:
+        if missing := self.record.scales.keys() - {(each.stage, each.tensor) for each in found}:
             return errors, "no rank has the {} of {}.".format(*min(missing))
         for each in found:
             counts = not stack.inexact or each.stage in still_exact

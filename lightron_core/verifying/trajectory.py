@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,8 @@ from lightron_core.verifying.slopes import SlopeCheck
 STEPS = 3
 FIRST_WEIGHTS = "initial weights"
 LAST_WEIGHTS = f"weights after {STEPS} updates"
+Observed = tuple[str, str | None]
+"""A stage, and the name of a parameter if it has one value for each."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,16 @@ class Trial:
     teacher: ModelOptions | None
     by_length: bool
     """Errors are lengths of whole differences, not their largest element: bf16 has outliers."""
+
+    def save(self, what: Observed, tensor: Tensor) -> None:
+        np.save(self._file(what), tensor.numpy())
+
+    def load(self, what: Observed) -> Tensor:
+        """It is mapped, so that a rank reads only its own part."""
+        return torch.from_numpy(np.load(self._file(what), mmap_mode="c"))
+
+    def _file(self, what: Observed) -> Path:
+        return self.folder / "{} {}.npy".format(*what)
 
     def size(self, tensor: Tensor) -> float:
         order = 2 if self.by_length else math.inf
@@ -50,7 +63,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Record:
-    observed: set[tuple[str, str | None]]
+    scales: dict[Observed, float]
+    """For each observation, the size that its errors are relative to."""
     slopes: tuple[float, str | None] | None
     """The result of the check by finite differences, if it ran."""
 
@@ -94,18 +108,10 @@ class _Run:
             for entry in reversed(ledger.trained()):  # as backward meets them: the cause first
                 gradient = entry.tensor.grad
                 gradient = torch.zeros_like(entry.tensor) if gradient is None else gradient
-                yield (
-                    start + band - 2 - numbers[entry],
-                    f"gradient of step {number}",
-                    entry,
-                    gradient,
-                )
-            yield (
-                start + band - 1,
-                f"gradient norm of step {number}",
-                None,
-                figure(totals.grad_norm),
-            )
+                order = start + band - 2 - numbers[entry]
+                yield order, f"gradient of step {number}", entry, gradient
+            norm = figure(totals.grad_norm)
+            yield start + band - 1, f"gradient norm of step {number}", None, norm
             trainer.update(step, totals)
         start = (STEPS + 1) * band
         yield from ((start + numbers[e], LAST_WEIGHTS, e, e.tensor) for e in ledger.held())
@@ -115,41 +121,39 @@ class _Run:
 
 
 def record(world: World, config: Config, trial: Trial) -> Record:
-    """Run as the one process, and leave each observation in a file with the scale of its errors."""
+    """Run as the one process, and leave each observation in a file."""
     run = _Run(world, config, trial)
-    seen = set()
-    folder = trial.folder
+    scales: dict[Observed, float] = {}
     for _, stage, entry, tensor in run.observe():
         name = entry.name if entry else None
-        tensor = tensor.detach().to("cpu", copy=True)
+        tensor = tensor.detach().cpu()
         scale = trial.size(tensor)
         if stage == LAST_WEIGHTS:
-            update = trial.size(tensor - torch.load(folder / f"{FIRST_WEIGHTS} {name}")[0])
+            update = trial.size(tensor - trial.load((FIRST_WEIGHTS, name)))
             # Or rounding would count: the weight's own, or that of a gradient which should be zero.
             least = trial.size(torch.full_like(tensor, config.training.learning_rate))
             scale = max(update, scale / 100, least / 100)
-        torch.save((tensor, scale), folder / f"{stage} {name}")
-        seen.add((stage, name))
+        trial.save((stage, name), tensor)
+        scales[stage, name] = scale
     if config.training.precision != "fp64" or run.trainer.ctx.stack.inexact:
-        return Record(seen, None)
-    return Record(seen, SlopeCheck(run.trainer, partial(run.start, STEPS + 1)).run())
+        return Record(scales, None)
+    return Record(scales, SlopeCheck(run.trainer, partial(run.start, STEPS + 1)).run())
 
 
-def compare(world: World, config: Config, trial: Trial) -> list[Difference]:
-    found, folder = [], trial.folder
+def compare(world: World, config: Config, trial: Trial, record: Record) -> list[Difference]:
+    found = []
     for order, stage, entry, tensor in _Run(world, config, trial).observe():
         name = entry.name if entry else None
         error = math.inf
-        if (path := folder / f"{stage} {name}").exists():
-            expected, scale = torch.load(path, mmap=True)
+        if (scale := record.scales.get((stage, name))) is not None:
             if stage.startswith("gradient of"):
                 # One that is zero in exact arithmetic, as a key bias's, is all rounding.
-                norm = torch.load(folder / f"{stage.replace('of', 'norm of')} None")[1]
+                norm = record.scales[stage.replace("of", "norm of"), None]
                 scale = max(scale, (1e-2 if trial.by_length else 1e-4) * norm)
+            expected = trial.load((stage, name))
             expected = expected[entry.box.slices] if entry else expected
             if expected.shape == tensor.shape:
                 error = trial.size(tensor.detach().cpu() - expected) / (scale or 1.0)
-        found.append(
-            Difference(order, world.rank, stage, name, math.inf if math.isnan(error) else error)
-        )
+        error = math.inf if math.isnan(error) else error
+        found.append(Difference(order, world.rank, stage, name, error))
     return found
