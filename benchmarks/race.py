@@ -101,9 +101,11 @@ def run(
     work = WORKLOADS[race.workload]
     device = torch.device(work.device)
     dtype = torch.bfloat16 if work.device == "cuda" else torch.float32
-    modes = ["compiled"] if work.device == "cuda" else ["eager", *["compiled"] * compiled_peers]
+    modes = ["compiled"] if work.device == "cuda" else ["eager"]
+    if compiled_peers and work.device != "cuda":
+        modes.append("compiled")
     entries = {
-        PEER_NAMES[kind] + ", compiled" * (mode == "compiled"): [kind, mode]
+        PEER_NAMES[kind] + (", compiled" if mode == "compiled" else ""): [kind, mode]
         for kind in race.peers
         for mode in modes
         if mode == "eager" or kind not in EAGER_ONLY
@@ -120,7 +122,8 @@ def run(
 
     rates, contenders = [], []
     # One card cannot hold several contenders, and does not drift as a shared CPU does.
-    for heat in [[name] for name in entries] if work.device == "cuda" else [list(entries)]:
+    heats = [[name] for name in entries] if work.device == "cuda" else [list(entries)]
+    for heat in heats:
         with ExitStack() as cleanup:
             running = [
                 Contender(n, [race.workload, *entries[n]], work.ranks, cleanup) for n in heat
@@ -137,7 +140,8 @@ def run(
     results = {}
     for each in contenders:
         speed = work.rows * work.length / median(each.seconds[WARM_UP:])
-        results[each.name] = speed, share = speed, speed * flops / median(rates)
+        share = speed * flops / median(rates)
+        results[each.name] = speed, share
         print(
             f"| {race.workload} | {each.name} | {speed:,.0f} | "
             f"{ratio(best.seconds, each.seconds)} | "

@@ -32,7 +32,7 @@ def main() -> int:
     def work(world: World) -> int:
         if isinstance(config, LightronError):  # raised once the ranks can talk, to be shown once
             raise config
-        return (examine if arguments.doctor else train)(world, config)
+        return examine(world, config) if arguments.doctor else train(world, config)
 
     training = config.training if isinstance(config, Config) else TrainingOptions()
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -110,7 +111,7 @@ def collate(rows: Sequence[Row], multiple: int, extra_fields: Sequence[str] = ()
     `extra_fields` hold a number for each token, and 0 on padding.
     """
     longest = max((len(row["input_ids"]) for row in rows), default=1)
-    shape = len(rows) or 1, -(-longest // multiple) * multiple
+    shape = len(rows) or 1, math.ceil(longest / multiple) * multiple
     arrays = {name: np.full(shape, value, dtype=np.int64) for name, value in _PAD_VALUES.items()}
     arrays |= {name: np.zeros(shape, dtype=np.float32) for name in extra_fields}
     for number, row in enumerate(rows):

@@ -7,6 +7,7 @@ with its checksum when it is read, which also finds what a disk has lost silentl
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import zlib
@@ -62,7 +63,9 @@ class CachedArray:
         values = self.unchecked[start:stop]
         size = self.unchecked.itemsize
         content = self.unchecked.view(np.uint8)
-        for block in range(start * size // _BLOCK, -(-(start + len(values)) * size // _BLOCK)):
+        for block in range(
+            start * size // _BLOCK, math.ceil((start + len(values)) * size / _BLOCK)
+        ):
             if zlib.crc32(content[block * _BLOCK :][:_BLOCK].data) != self._checksums[block]:
                 with suppress(OSError):  # whoever asks for the folder next builds it again
                     self._path.with_name(_FACTS).unlink()

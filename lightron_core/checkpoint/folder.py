@@ -21,8 +21,10 @@ from lightron_core.remote import is_url
 FORMAT = 1
 _LARGE = (".distcp", ".safetensors")
 _SHAPE = {
-    **dict.fromkeys(["step", "updates"], int),
-    **dict.fromkeys(["layout", "files"], dict),
+    "step": int,
+    "updates": int,
+    "layout": dict,
+    "files": dict,
     "added": list,
     "identity": {"model": {"config": dict}, "plugins": dict, "dataset": dict},
     "config": {"model": {"name": str | None}, "dataset": dict, "training": dict},
@@ -188,7 +190,9 @@ class CheckpointFolder:
 
         def age(checkpoint: Checkpoint) -> tuple[int, bool]:
             step = checkpoint.stated_step
-            return int(checkpoint.path.name[5:]) if step is None else step, _is_ours(checkpoint)
+            if step is None:
+                step = int(checkpoint.path.name.removeprefix("step-"))
+            return step, _is_ours(checkpoint)
 
         try:
             return sorted(map(Checkpoint, self.place.steps()), key=age, reverse=True)

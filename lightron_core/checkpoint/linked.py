@@ -45,8 +45,8 @@ def read_linked(read: Read, link: Link, box: Box, target: Tensor, prefix: str = 
         sizes[link.dim] = link.step * (sizes[link.dim] - 1) + 1
     values = target if link.step == 1 else target.new_empty(sizes)
     if link.transposed:
-        offsets[-2:] = offsets[:-3:-1]
-        sizes[-2:] = sizes[:-3:-1]
+        offsets[-2:] = offsets[-1], offsets[-2]
+        sizes[-2:] = sizes[-1], sizes[-2]
     stored = Box(tuple(offsets), tuple(sizes)), values.mT if link.transposed else values
     read({prefix + link.key: stored})
     if values is not target:

@@ -12,8 +12,8 @@ def for_older_readers(files: dict[str, bytes]) -> dict[str, bytes]:
     files = dict(files)
     if "config.json" in files:
         config = json.loads(files["config.json"])
-        for count in [config[key] for key in _EXPERT_COUNTS if key in config][:1]:
-            config = dict.fromkeys(_EXPERT_COUNTS, count) | config
+        if counts := [config[key] for key in _EXPERT_COUNTS if key in config]:
+            config = dict.fromkeys(_EXPERT_COUNTS, counts[0]) | config
         files["config.json"] = as_json(config)
     if "tokenizer_config.json" in files:
         settings = json.loads(files["tokenizer_config.json"])

@@ -31,10 +31,9 @@ class Origin:
         if "links" not in manifest:
             return None
         links = [Link(*json.loads(link)) for link in manifest["links"]]
-        stored = SafetensorsWeights(
-            [local_copy(checkpoint.path, [CARRIED]) / CARRIED]
-            if CARRIED in manifest["files"]
-            else []
-        )
+        files = []
+        if CARRIED in manifest["files"]:
+            files.append(local_copy(checkpoint.path, [CARRIED]) / CARRIED)
+        stored = SafetensorsWeights(files)
         carried = {key: stored.tensor(key) for key in stored.shapes}
         return Origin(links, carried, manifest["is_converted"])

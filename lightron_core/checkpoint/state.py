@@ -1,6 +1,5 @@
 """What a checkpoint holds of one rank, by key, and putting it back."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -53,11 +52,11 @@ def _merged(ctx: Context, entry: Entry, key: str, own: Tensor) -> Tensor:
 def held_state(trainer: Trainer[Model]) -> Iterator[Held]:
     ctx = trainer.ctx
     ledger, rank = ctx.ledger, ctx.mesh.rank
-    loads: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
+    loads: dict[tuple[int, ...], dict[int, int]] = {}
 
     def hold(key: str, entry: Entry, tensor: Tensor, holders: list[int]) -> Held:
         # Holders of the same boxes make the same choices, each time of the least loaded.
-        load = loads[tuple(holders)] = loads[tuple(holders)] or dict.fromkeys(holders, 0)
+        load = loads.setdefault(tuple(holders), dict.fromkeys(holders, 0))
         # Under an inexact plugin copies may differ, and a mixture of them would be no model.
         writer = holders[0] if ctx.stack.inexact else min(load, key=load.__getitem__)
         load[writer] += tensor.nbytes
@@ -71,7 +70,9 @@ def held_state(trainer: Trainer[Model]) -> Iterator[Held]:
             yield hold(key, entry, _merged(ctx, entry, key, tensor), holders)
             if replica := _replica_prefix(ctx, entry):
                 yield hold(replica + key, entry, tensor, ledger.copies(entry))
-    for name, tensor in () if ctx.is_second_model else ledger.rank_state.items():
+    if ctx.is_second_model:
+        return
+    for name, tensor in ledger.rank_state.items():
         shape = tuple(tensor.shape)
         piece = Piece(f"ranks/{rank}/{name}", shape, Box.whole(shape), tensor.dtype)
         yield Held(piece, tensor, rank, has_copies=False)

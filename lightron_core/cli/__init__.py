@@ -172,7 +172,8 @@ def plan(
     described = load_machine(machine, memory)
     from lightron_core.cli.planning import show_plan, show_search
 
-    (show_search if search else show_plan)(config, ranks, described, as_json)
+    show = show_search if search else show_plan
+    show(config, ranks, described, as_json)
 
 
 @app.command(cls=_TakesConfig)
@@ -214,11 +215,8 @@ def export(
     """Write the newest checkpoint as a transformers folder."""
     from lightron_core.run.exporting import export_run
 
-    print(
-        printable(
-            "\n".join(export_run(as_path(run_dir), as_path(out_dir), dtype, adapter, trust or ()))
-        )
-    )
+    notes = export_run(as_path(run_dir), as_path(out_dir), dtype, adapter, trust or ())
+    print(printable("\n".join(notes)))
 
 
 @app.command()

@@ -91,13 +91,12 @@ class Encoder:
 
     def encode(self, examples: list[tuple[str, Example, Numbers]]) -> list[Tokens]:
         """Each example comes with its place and its numbers. One that is dropped has no ids."""
-        sides = [
-            (place, side)
-            for place, example, _ in examples
-            for side in (
-                (example.chosen, example.rejected) if isinstance(example, Pair) else [example]
-            )
-        ]
+        sides: list[tuple[str, Example]] = []
+        for place, example, _ in examples:
+            if isinstance(example, Pair):
+                sides += [(place, example.chosen), (place, example.rejected)]
+            else:
+                sides.append((place, example))
         encoded = iter(self._encode_all(sides))
         done = []
         for place, example, numbers in examples:

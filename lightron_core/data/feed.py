@@ -14,13 +14,15 @@ class Feed:
     ) -> None:
         """With `in_order`, one thread reads the steps one after another, as a stream needs."""
         self._read, self._ahead, self._last_step = read, ahead, last_step
-        self._pool = ThreadPoolExecutor(1 if in_order else ahead or 1, "lightron-data")
+        threads = 1 if in_order else max(1, ahead)
+        self._pool = ThreadPoolExecutor(threads, "lightron-data")
         self._coming: dict[int, Future[Rows]] = {}
 
     def rows(self, step: int) -> Rows:
         if not self._ahead:
             return self._read(step)
-        for later in range(step, max(step, min(step + self._ahead, self._last_step)) + 1):
+        furthest = min(step + self._ahead, self._last_step)
+        for later in (step, *range(step + 1, furthest + 1)):
             if later not in self._coming:
                 self._coming[later] = self._pool.submit(self._read, later)
         return self._coming.pop(step).result()

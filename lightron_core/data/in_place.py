@@ -63,7 +63,8 @@ class TokenFileStore:
                     if count == self._most:
                         break
                     borders, first_joins = file.examples(range(part, part + 1))
-                    borders = borders[: self._most and self._most - count + 1]
+                    if self._most:
+                        borders = borders[: self._most - count + 1]
                     if len(lengths := np.diff(borders)):
                         own = (start + borders[1:]).astype(np.int64).tobytes()
                         ends.write(own)
@@ -74,7 +75,13 @@ class TokenFileStore:
                         longest = max(longest, (int(lengths.max()), place))
                     self._progress(tokens, self._starts[-1], tokens)
         return {
-            **dict.fromkeys(["is_text", "is_chat", "revised"], False),
-            **{"examples": count, "targets": tokens - count, "longest": longest, "empty": 0},
-            **{"warnings": [], "content": content.hexdigest()[:24]},
+            "examples": count,
+            "targets": tokens - count,
+            "longest": longest,
+            "empty": 0,
+            "is_text": False,
+            "is_chat": False,
+            "revised": False,
+            "warnings": [],
+            "content": content.hexdigest()[:24],
         }

@@ -12,7 +12,7 @@ from lightron_core.errors import LightronError
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
-    **dict.fromkeys(["human"], "user"),
+    "human": "user",
     **dict.fromkeys(["gpt", "model", "bot"], "assistant"),
     **dict.fromkeys(["observation", "function", "function_response", "tool_response"], "tool"),
 }

@@ -108,7 +108,8 @@ def make_row(
         targets[ends[:-1] - 1] = labels[starts[1:]]
     row = {"input_ids": tokens.ids[index], "targets": targets, "positions": positions}
     for name, values in tokens.fields.items():
-        row[name] = values.take(index + (name != SIDE), mode="clip")
+        # A token's side is its own. Any other field has the number of the token's target.
+        row[name] = values.take(index if name == SIDE else index + 1, mode="clip")
     return with_positions_by_side(row)
 
 
@@ -125,14 +126,14 @@ def _write(folder: Path, store: Store, packing: Packing, taken: Taken | None) ->
     counts = Counter(dict.fromkeys(["examples", "overlong", "tokens", "targets", "idle"], 0))
     examples = _joined(islice(_selected(store, packing), packing.max_samples))
     examples = _without(examples, taken.find()) if taken else examples
+    rows: Iterable[list[Piece]]
     if packing.method == "concat":
         rows = _concatenate(examples, packing.seq_length, counts)
-    else:
-        pieces = _shorten(examples, packing, counts)
+    elif packing.method == "whole":
         fit = _best_fit if packing.reorders else _next_fit
-        rows = (
-            fit(pieces, packing.seq_length) if packing.method == "whole" else ([p] for p in pieces)
-        )
+        rows = fit(_shorten(examples, packing, counts), packing.seq_length)
+    else:
+        rows = ([piece] for piece in _shorten(examples, packing, counts))
     written = 0
     with (
         (folder / "pieces.bin").open("wb") as piece_file,
@@ -163,7 +164,7 @@ def _without(examples: Iterable[tuple[int, int]], taken: np.ndarray) -> Iterator
                 yield start, int(first) + 1 - start
             start = max(start, int(last))
             first, last = next(stretches)
-        if end - start > is_cut:  # a lone last token has been a target already
+        if end - start > (1 if is_cut else 0):  # a lone last token has been a target already
             yield start, end - start
 
 
@@ -222,9 +223,9 @@ def _shorten(
         counts["overlong"] += overlong
         if overlong and packing.overlong == "drop":
             continue
-        for offset in (
-            range(0, length - 1, width) if overlong and packing.overlong == "split" else [0]
-        ):
+        is_split = overlong and packing.overlong == "split"
+        offsets = range(0, length - 1, width) if is_split else [0]
+        for offset in offsets:
             yield start + offset, min(width, length - offset), length - offset > width
 
 

@@ -35,7 +35,8 @@ class _Order:
         if self.rest is not None and turn < len(self.rest):
             return self.rest, self.epoch, turn
         epochs, index = divmod(turn - len(self.rest or ()), len(self.rows))
-        return self.rows, self.epoch + epochs + (self.rest is not None), index
+        first_whole_epoch = self.epoch if self.rest is None else self.epoch + 1
+        return self.rows, first_whole_epoch + epochs, index
 
 
 class PreparedSource:

@@ -54,7 +54,9 @@ class _Lines:
 
     def __iter__(self) -> Iterator[str]:
         while line := self._stream.readline(self._room + 2):
-            self._room -= len(line.removesuffix("\n")) + (self._number > self._first)
+            self._room -= len(line.removesuffix("\n"))
+            if self._number > self._first:
+                self._room -= 1  # the line break before it
             if self._room < 0:
                 raise error_at(f"{self._path}:{self._first}", TOO_LONG)
             self._number += 1
@@ -130,7 +132,8 @@ class _JsonStream:
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        self._at += found
+        if found:
+            self._at += 1
         return found
 
     def record(self) -> Record:

@@ -62,6 +62,7 @@ class Columns:
         }
         if not self._forms:
             raise LightronError(f"dataset.columns: no example has all of {', '.join(renamed)}.")
+        self._learns_chosen = "chosen" in map(plain_name, renamed.values())
         self._known: dict[tuple[str, ...], list[dict[str, str]]] = {}
 
     def forms_in(self, names: Collection[str]) -> list[dict[str, str]]:
@@ -148,16 +149,16 @@ class Columns:
 
     def misuse(self, record: Record) -> str | None:
         """A warning, if `record` judges its answers in a way that training would ignore."""
-        for form in [] if self._objective.pairs else self.forms_in(record.values)[:1]:
-            judged = {c: record.values[name] for c, name in form.items() if c in JUDGEMENTS}
-            for column, value in judged.items():
-                if column in ("label", "kto_tag") and truth_of(value) is not None:
-                    return (
-                        f"`{column}` marks answers as good or bad, as for KTO, but next-token "
-                        "training learns the bad ones too"
-                    )
-                is_deliberate = "chosen" in map(plain_name, self._renamed.values())
-                if column.startswith("rejected") and value and not is_deliberate:
-                    cause = f"this is preference data, whose `{column}` is ignored"
-                    return f"{cause} unless you {_for_pairs()}"
+        if self._objective.pairs or not (forms := self.forms_in(record.values)):
+            return None
+        for column, name in forms[0].items():
+            value = record.values[name]
+            if column in ("label", "kto_tag") and truth_of(value) is not None:
+                return (
+                    f"`{column}` marks answers as good or bad, as for KTO, but next-token "
+                    "training learns the bad ones too"
+                )
+            if column in ("rejected", "rejected_response") and value and not self._learns_chosen:
+                cause = f"this is preference data, whose `{column}` is ignored"
+                return f"{cause} unless you {_for_pairs()}"
         return None

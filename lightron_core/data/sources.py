@@ -144,7 +144,8 @@ def _find(name: str, options: SourceOptions, hub: Hub) -> Found:
         ):
             found = _saved(path, options)
         else:
-            files, left_out = (_of_split if is_folder else _files)(path, options.split)
+            find = _of_split if is_folder else _files
+            files, left_out = find(path, options.split)
             found = Found(name, _kind_of(files, options), files, left_out)
     if found.kind != "token files":
         _refuse(options, "data that is no token file", "token_dtype", "separator_id")

@@ -1,5 +1,6 @@
 """Files of token ids: Megatron's .bin with its .idx, NumPy's .npy, and flat .bin or .npy."""
 
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -94,7 +95,7 @@ class TokenFile:
     @property
     def parts(self) -> int:
         """Its examples come in this many parts, each of about PART tokens."""
-        count = -(-self.length // PART)
+        count = math.ceil(self.length / PART)
         return min(count, self.documents) if self.documents else count
 
     def examples(self, parts: range) -> tuple[np.ndarray, bool]:

@@ -66,6 +66,8 @@ def _post(group: Group, sends: Transfers, receives: Transfers, tag: int = 0) -> 
 def _waiting_for(
     works: list[Any], buffers: object, then: Callable[[], None] | None = None
 ) -> Handle:
+    """The handle keeps `buffers` alive, since the transfers still use them."""
+
     def finish(kept_alive: object = buffers) -> None:
         for work in works:
             work.wait()
@@ -96,7 +98,8 @@ def _scatter_directly(request: Request) -> Handle:
     parts = request.input.view(group.size, len(total))
     peers = [group.neighbour(steps) for steps in range(1, group.size)]
     is_in_place = total.untyped_storage() is parts.untyped_storage()
-    arriving = [torch.empty_like(total) if n or is_in_place else total for n in range(len(peers))]
+    arriving = [torch.empty_like(total) if is_in_place else total]
+    arriving += [torch.empty_like(total) for _ in peers[1:]]
     sends = [(peer, parts[peer]) for peer in peers]
     receives = list(zip(peers, arriving, strict=True))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -42,20 +42,11 @@ class GradientSum:
                 own = members.setdefault(ctx.mesh.group(*axes), [])  # all ranks ask for the group
                 if entry.held:
                     own.append(entry)
-        block_of = {entry: _block_of(entry) for entries in members.values() for entry in entries}
-        self._buckets: list[_Bucket] = []
-        for group, entries in members.items():
-            filled = 0
-            for entry, later in zip(entries, [None, *entries], strict=False):
-                size = entry.box.numel * entry.parameter.element_size()
-                # A large block's sum starts when backward leaves it, and waits for no other.
-                is_new_block = later and block_of.get(entry) != block_of.get(later)
-                is_due = is_new_block and filled > bucket_bytes // 8
-                if later is None or is_due or filled + size > bucket_bytes:
-                    self._buckets.append(_Bucket(group, []))
-                    filled = 0
-                self._buckets[-1].entries.append(entry)
-                filled += size
+        self._buckets = [
+            _Bucket(group, run)
+            for group, entries in members.items()
+            for run in _in_buckets(entries, bucket_bytes)
+        ]
         self._bucket_of = {entry: bucket for bucket in self._buckets for entry in bucket.entries}
         self._handles: list[Handle] = []
 
@@ -95,6 +86,23 @@ class GradientSum:
                 view.copy_(entry.tensor.grad)  # another plugin made it elsewhere
             entry.tensor.grad = view
         self._handles.append(bucket.group.all_reduce(bucket.flat, "gradient"))
+
+
+def _in_buckets(entries: list[Entry], bucket_bytes: int) -> Iterator[list[Entry]]:
+    """A large block ends its bucket, so that its sum starts as soon as backward leaves it."""
+    bucket: list[Entry] = []
+    filled = 0
+    for entry in entries:
+        size = entry.box.numel * entry.parameter.element_size()
+        if bucket:
+            is_new_block = _block_of(entry) != _block_of(bucket[-1])
+            if filled + size > bucket_bytes or (is_new_block and filled > bucket_bytes // 8):
+                yield bucket
+                bucket, filled = [], 0
+        bucket.append(entry)
+        filled += size
+    if bucket:
+        yield bucket
 
 
 def _block_of(entry: Entry) -> str | None:

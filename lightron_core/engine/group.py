@@ -69,7 +69,8 @@ class Request:
             case "all_to_all":
                 return self.input.nbytes - self.input_splits[own] * self.input.element_size()
             case "broadcast":
-                return self.input.nbytes * (own != (self.source - 1) % size)
+                is_last_of_ring = own == (self.source - 1) % size
+                return 0 if is_last_of_ring else self.input.nbytes
         return sum(tensor.nbytes for _, tensor in self.sends)
 
 

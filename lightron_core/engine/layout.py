@@ -48,7 +48,8 @@ def even_share(total: int, parts: int, index: int) -> range:
     """Part `index` of `total` things dealt as evenly as can be, the larger parts first."""
     size, larger = divmod(total, parts)
     start = index * size + min(index, larger)
-    return range(start, start + size + (index < larger))
+    length = size + 1 if index < larger else size
+    return range(start, start + length)
 
 
 @dataclass(frozen=True)

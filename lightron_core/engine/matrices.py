@@ -15,9 +15,36 @@ from lightron_core.engine.ledger import Entry, Role
 
 if TYPE_CHECKING:
     from lightron_core.engine.context import Context
+    from lightron_core.engine.group import Group
 
 _BATCH_ELEMENTS = 1 << 24
-Transfers = dict[int, list[Tensor]]
+
+
+class _Exchange:
+    """Tensors to send and tensors to fill, by rank. They all travel in one all-to-all."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self.sends: list[list[Tensor]] = [[] for _ in range(group.size)]
+        self.receives: list[list[Tensor]] = [[] for _ in range(group.size)]
+
+    def run(self, like: Tensor) -> None:
+        own = self._group.index
+        for source, target in zip(self.sends[own], self.receives[own], strict=True):
+            target.copy_(source)
+        self.sends[own], self.receives[own] = [], []
+        if self._group.size == 1:
+            return
+        sources = [tensor.flatten() for tensors in self.sends for tensor in tensors]
+        targets = [tensor for tensors in self.receives for tensor in tensors]
+        sent = [sum(map(torch.numel, tensors)) for tensors in self.sends]
+        taken = [sum(map(torch.numel, tensors)) for tensors in self.receives]
+        outgoing = torch.cat([like.new_empty(0), *sources])
+        incoming = like.new_empty(sum(taken))
+        self._group.all_to_all(incoming, outgoing, taken, sent, "parameter").wait()
+        pieces = incoming.split([target.numel() for target in targets])
+        for target, values in zip(targets, pieces, strict=True):
+            target.copy_(values.view(target.shape))
 
 
 class _Matrix(NamedTuple):
@@ -50,52 +77,30 @@ class WholeMatrices:
         All ranks call it. It takes one all-to-all each way, however many matrices there are.
         """
         rank = self._group.index
-        inward: tuple[Transfers, Transfers] = defaultdict(list), defaultdict(list)
-        outward: tuple[Transfers, Transfers] = defaultdict(list), defaultdict(list)
+        to_owners, to_holders = _Exchange(self._group), _Exchange(self._group)
         owned: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
         for matrix in self._matrices:
             part = parts[matrix.entry]
-            shape = matrix.entry.shape[-2:]
-            part = part[matrix.layer] if part.ndim == 3 else part
+            if part.ndim == 3:
+                part = part[matrix.layer]
             if rank in matrix.senders:
-                inward[0][matrix.owner].append(part)
-            outward[1][matrix.owner].append(part)
+                to_owners.sends[matrix.owner].append(part)
+            to_holders.receives[matrix.owner].append(part)
             if matrix.owner == rank:
-                whole = part.new_empty(shape)
-                owned[shape].append(whole)
+                whole = part.new_empty(matrix.entry.shape[-2:])
+                owned[whole.shape].append(whole)
                 for holder, box in matrix.boxes.items():
                     if holder in matrix.senders:
-                        inward[1][holder].append(whole[box.slices])
-                    outward[0][holder].append(whole[box.slices])
+                        to_owners.receives[holder].append(whole[box.slices])
+                    to_holders.sends[holder].append(whole[box.slices])
         like = next(iter(parts.values()), torch.empty(0))
-        self._exchange(*inward, like)
+        to_owners.run(like)
         for (rows, columns), wholes in owned.items():
             size = max(1, _BATCH_ELEMENTS // (rows * columns))
-            for batch in (wholes[start : start + size] for start in range(0, len(wholes), size)):
+            for start in range(0, len(wholes), size):
+                batch = wholes[start : start + size]
                 torch._foreach_copy_(batch, list(function(torch.stack(batch))))
-        self._exchange(*outward, like)
-
-    def _exchange(self, sends: Transfers, receives: Transfers, like: Tensor) -> None:
-        group = self._group
-        own = sends.pop(group.index, []), receives.pop(group.index, [])
-        for source, target in zip(*own, strict=True):
-            target.copy_(source)
-        if group.size == 1:
-            return
-        sources, targets = (
-            [t for r in range(group.size) for t in each[r]] for each in (sends, receives)
-        )
-        sent, taken = (
-            [sum(map(torch.numel, each[r])) for r in range(group.size)]
-            for each in (sends, receives)
-        )
-        outgoing = torch.cat([like.new_empty(0), *(source.flatten() for source in sources)])
-        incoming = like.new_empty(sum(taken))
-        group.all_to_all(incoming, outgoing, taken, sent, "parameter").wait()
-        for target, values in zip(
-            targets, incoming.split([t.numel() for t in targets]), strict=True
-        ):
-            target.copy_(values.view(target.shape))
+        to_holders.run(like)
 
     @cached_property
     def _matrices(self) -> list[_Matrix]:
@@ -113,6 +118,7 @@ class WholeMatrices:
 
     def _holders(self) -> Iterator[tuple[Entry, int, dict[int, Box]]]:
         """For each matrix of this rank, every holder's part. The ranks first share their boxes."""
+        # Each box as its offsets and its sizes. A single matrix counts as a stack of one.
         own = torch.zeros(len(self._entries), 2, 3, dtype=torch.long)
         for row, entry in zip(own, self._entries, strict=True):
             if entry.held and entry.box.numel:
@@ -125,14 +131,8 @@ class WholeMatrices:
             for layer in range(count):
                 within = first + layer - offsets[:, 0]
                 holders = ((within >= 0) & (within < sizes[:, 0])).nonzero().flatten()
-                parts = zip(
-                    holders.tolist(),
-                    offsets[holders, 1:].tolist(),
-                    sizes[holders, 1:].tolist(),
-                    strict=True,
-                )
-                yield (
-                    entry,
-                    layer,
-                    {rank: Box(tuple(start), tuple(size)) for rank, start, size in parts},
-                )
+                boxes = {
+                    rank: Box(tuple(offsets[rank, 1:].tolist()), tuple(sizes[rank, 1:].tolist()))
+                    for rank in holders.tolist()
+                }
+                yield entry, layer, boxes

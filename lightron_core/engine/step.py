@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lightron_core.batches import LOSS_SLOPE
 from lightron_core.engine.layout import TOKENS
-from lightron_core.engine.protocols import Chunk, HasStatistics, Trainable
+from lightron_core.engine.protocols import Chunk, HasStatistics, Result, Trainable
 from lightron_core.engine.rates import learning_rate
 from lightron_core.engine.stack import changes_model
 from lightron_core.errors import LightronError
@@ -97,7 +97,7 @@ class Step(HasStatistics):
         self._passes: dict[tuple[Chunk, int], _Pass] = {}
         self._postponed: dict[tuple[Chunk, int], list[Callable[[], None]]] = {}
         self._finished: Counter[Chunk] = Counter()
-        self._open = dict.fromkeys(ctx.ledger.trained() if training else [])
+        self._unfinished = dict.fromkeys(ctx.ledger.trained() if training else [])
         self._is_last_pass = False
 
     def forward(self, chunk: Chunk, index: int, inputs: Sequence[Tensor] = ()) -> list[Tensor]:
@@ -110,31 +110,14 @@ class Step(HasStatistics):
         inputs = [
             x.detach().requires_grad_(self.training and x.is_floating_point()) for x in inputs
         ]
-        with torch.set_grad_enabled(self.training), ExitStack() as hooks:
-            if self.training and self.gradients_final:
-                for block in self._model.blocks().values():
-                    hooks.enter_context(block.register_forward_pre_hook(self._watch, prepend=True))
-                if chunk.last:
-                    for module in self._model.last_modules():
-                        hooks.enter_context(
-                            module.register_forward_pre_hook(self._watch, prepend=True)
-                        )
+        # A plugin that changes the model may also change its loss on the way out.
+        is_plain = not any(map(changes_model, self._ctx.stack.plugins))
+        self.batches[index].extras[LOSS_SLOPE] = 1 / max(self.count, 1) if is_plain else None
+        with torch.set_grad_enabled(self.training), self._watching_modules(chunk):
             self._added_losses = []
-            # A plugin that changes the model may also change its loss on the way out.
-            is_plain = not any(map(changes_model, self._ctx.stack.plugins))
-            self.batches[index].extras[LOSS_SLOPE] = 1 / max(self.count, 1) if is_plain else None
             output = self._model(self.batches[index], chunk, inputs)
             added, self._added_losses = self._added_losses, None
-            extras = [output.extra_loss, *added]
-            terms = [term / max(self.count, 1) for term in extras if term is not None]
-            if output.aux_loss is not None:
-                terms.append(output.aux_loss / max(self.rows, 1))
-            for term in terms:
-                self.aux_loss += term.detach()
-            if output.loss is not None:
-                self.loss += output.loss.detach()
-                terms.append(output.loss / max(self.count, 1))
-            objective = sum(terms[1:], terms[0]) if terms else None
+            objective = self._total_loss(output, added)
         for name, place, value in output.statistics:
             self.statistics[name][place] += value.detach()
         if self.training:
@@ -160,7 +143,8 @@ class Step(HasStatistics):
         The part "inputs" postpones the gradients of weight matrices until the part "weights".
         """
         self._ctx.progress += 1
-        self._finished[chunk] += part != "inputs"
+        if part != "inputs":
+            self._finished[chunk] += 1
         event = Backward(chunk, part, last=self._finished[chunk] == len(self.batches))
         self._is_last_pass = event.last and part == "all"
         notify(self.before_backward, event)
@@ -187,10 +171,35 @@ class Step(HasStatistics):
                     f"{len(self.batches)} micro-batches."
                 )
 
+    def _total_loss(self, output: Result, added: list[Tensor]) -> Tensor | None:
+        """What backward starts from. The terms are also added to the step's figures."""
+        extras = [output.extra_loss, *added]
+        terms = [term / max(self.count, 1) for term in extras if term is not None]
+        if output.aux_loss is not None:
+            terms.append(output.aux_loss / max(self.rows, 1))
+        for term in terms:
+            self.aux_loss += term.detach()
+        if output.loss is not None:
+            self.loss += output.loss.detach()
+            terms.append(output.loss / max(self.count, 1))
+        return sum(terms[1:], terms[0]) if terms else None
+
+    @contextmanager
+    def _watching_modules(self, chunk: Chunk) -> Iterator[None]:
+        modules: list[nn.Module] = []
+        if self.training and self.gradients_final:
+            modules += self._model.blocks().values()
+            if chunk.last:
+                modules += self._model.last_modules()
+        with ExitStack() as hooks:
+            for module in modules:
+                hooks.enter_context(module.register_forward_pre_hook(self._watch, prepend=True))
+            yield
+
     def _entries_of(self, chunk: Chunk) -> list[Entry]:
-        """The open entries that no unfinished chunk may still add to."""
+        """The entries that no unfinished chunk may still add to."""
         if all(self._finished[each] == len(self.batches) for each in self._ctx.chunks):
-            return list(self._open)
+            return list(self._unfinished)
         blocks = [block for i, block in self._model.blocks().items() if i in chunk.layers]
         return self._ctx.ledger.within(*blocks)
 
@@ -206,9 +215,9 @@ class Step(HasStatistics):
             arguments[0].register_hook(announce)
 
     def _announce(self, entries: Iterable[Entry]) -> None:
-        final = [entry for entry in entries if entry in self._open]
+        final = [entry for entry in entries if entry in self._unfinished]
         for entry in final:
-            del self._open[entry]
+            del self._unfinished[entry]
         notify(self.gradients_final, final)
 
 

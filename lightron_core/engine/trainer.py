@@ -173,11 +173,12 @@ class Trainer(Generic[ModelT]):
         mesh, ledger = self.ctx.mesh, self.ctx.ledger
         own = [e.tensor.grad for e in ledger.trained() if step.training and ledger.is_first_copy(e)]
         norm = squared_norm([grad for grad in own if grad is not None], self.ctx.device)
-        # Ranks that split weights all compute the same loss; the first of them reports it.
-        reports = all(axis.coordinate(mesh.rank) == 0 for axis in mesh.splitting("weights"))
+        # Ranks that split weights all compute the same loss, so only the first one's counts.
+        is_first = all(axis.coordinate(mesh.rank) == 0 for axis in mesh.splitting("weights"))
+        share = 1.0 if is_first else 0.0
         stops = torch.full_like(norm, stop or self.ctx.stop_reason is not None)
-        scalars = torch.stack([step.loss * reports, step.aux_loss * reports, norm, stops])
-        figures = torch.cat([scalars, *(s.flatten() * reports for s in step.statistics.values())])
+        scalars = torch.stack([step.loss * share, step.aux_loss * share, norm, stops])
+        figures = torch.cat([scalars, *(s.flatten() * share for s in step.statistics.values())])
         self.everyone.all_reduce(figures, "statistics").wait()
         return figures
 

@@ -51,9 +51,11 @@ def _build_decoder(
         raise LightronError("model.router_bias_rate: this model has no experts to balance.")
     decoder = family.build(spec.changed(router_bias_rate=rate), dtype)
     decoder.naming = family.naming
+    if decoder.is_plain:
+        return decoder
     # What splits the sequence is checked module by module, once it has wrapped the model.
     splitting = declare_layout(stack).plugins_splitting("sequence")
-    for plugin in () if decoder.is_plain else stack.plugins:
+    for plugin in stack.plugins:
         if plugin.needs_seams and not plugin.reads_declarations and plugin not in splitting:
             raise plugin.error(
                 f"knows only the blocks of llama and mixtral, and {source.config.model_type} has "

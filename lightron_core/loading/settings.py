@@ -24,9 +24,10 @@ _ALWAYS_KNOWN = {
 # Keys of no config class that transformers obeys all the same, each with its harmless value.
 _OBEYED = {"quantization_config": None, "is_causal": True}
 # These are counted through, so a huge one would take long before anything noticed its size.
-_MOST = dict.fromkeys(
-    ["num_hidden_layers", "num_attention_heads", "head_dim"], 4096
-) | dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 1 << 16)
+_MOST = {
+    **dict.fromkeys(["num_hidden_layers", "num_attention_heads", "head_dim"], 4096),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 1 << 16),
+}
 _ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq"}
 _ORIGINAL = "original_max_position_embeddings"
 _ROPE_SETTINGS = {

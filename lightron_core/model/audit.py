@@ -1,12 +1,11 @@
 """Stops set-up where the stack would run a module wrongly."""
 
-from collections.abc import Iterator
-
 from torch import nn
 
 from lightron_core.engine.context import Context
 from lightron_core.engine.layout import Axis
 from lightron_core.engine.ledger import Role
+from lightron_core.engine.plugin import Plugin
 from lightron_core.errors import LightronError
 from lightron_core.model.attention.module import Attention
 from lightron_core.model.declarations import Region, TokenMixer
@@ -15,52 +14,56 @@ from lightron_core.model.norm import RmsNorm
 
 def audit(model: nn.Module, ctx: Context, is_plain: bool) -> None:
     """Plugins may handle a plain llama-like decoder without saying so, as release 0.1's do."""
-    for axis, path, problem in _problems(model, ctx, is_plain):
-        places = {plugin.name: plugin.place for plugin in ctx.stack.plugins}
-        raise LightronError(f"{places[axis.name] if axis else 'plugins'}: {path} {problem}")
+    _check_token_mixers(model, ctx, is_plain)
+    if not is_plain:
+        _check_cut_weights(model, ctx)
 
 
-def _problems(
-    model: nn.Module, ctx: Context, is_plain: bool
-) -> Iterator[tuple[Axis | None, str, str]]:
+def _check_token_mixers(model: nn.Module, ctx: Context, is_plain: bool) -> None:
     modules = dict(model.named_modules())
-    cutting_rows = [axis for axis in ctx.mesh.splitting("sequence") if axis.size > 1]
     for path, module in modules.items():
-        kind = type(module).__name__
+        if not isinstance(module, TokenMixer):
+            continue
+        is_replaced = isinstance(module, Attention) and module.is_replaced
         has_extras = isinstance(module, Attention) and module.has_extras
-        if has_extras and module.is_replaced and not module.claimed:
-            yield None, path, "has sinks or a cap, and a plugin changes it without `claim`."
-        if isinstance(module, TokenMixer):
-            is_plain_attention = isinstance(module, Attention) and not has_extras
-            around = [module, modules[path.rpartition(".")[0]]]
-            for axis in cutting_rows:
-                is_changed = is_plain_attention and module.is_replaced
-                is_wrapped = is_plain and any(map(_is_wrapped, around))
-                if axis.name not in module.claimed and not is_changed and not is_wrapped:
-                    yield (
-                        axis,
-                        path,
-                        (
-                            f"({kind}) mixes tokens, and this plugin splits the sequence without "
-                            "taking charge of it. Use a plugin that does, or split the rows."
-                        ),
-                    )
+        if is_replaced and has_extras and not module.claimed:
+            raise LightronError(
+                f"plugins: {path} has sinks or a cap, and a plugin changes it without `claim`."
+            )
+        parent = modules[path.rpartition(".")[0]]
+        is_wrapped = is_plain and (_is_wrapped(module) or _is_wrapped(parent))
+        if is_wrapped or (is_replaced and not has_extras):
+            continue
+        for axis in ctx.mesh.splitting("sequence"):
+            if axis.size > 1 and axis.name not in module.claimed:
+                raise _plugin_of(axis, ctx).error(
+                    f"{path} ({type(module).__name__}) mixes tokens, and this plugin splits the "
+                    "sequence without taking charge of it. Use a plugin that does, or split the "
+                    "rows."
+                )
 
-    paths = {module: path for path, module in modules.items()}
+
+def _check_cut_weights(model: nn.Module, ctx: Context) -> None:
+    paths = {module: path for path, module in model.named_modules()}
     for entry in ctx.ledger.held():
         home = entry.homes[0][0]
+        region = entry.inside(Region)
         is_cut = entry.view is None and entry.box.sizes != entry.shape
-        cutting = [axis for axis in entry.axes(Role.CUT) if axis.splits == "weights"]
-        if isinstance(home, RmsNorm) and is_cut and cutting and not is_plain and not home.sum:
-            yield cutting[0], paths[home], "normalises across a dimension that this plugin cuts."
-        if (region := entry.inside(Region)) and not is_plain:
-            for axis in cutting:
-                if axis.name not in region.claimed:
-                    yield (
-                        axis,
-                        paths[region],
-                        "has weights that this plugin cuts, but not its work.",
-                    )
+        for axis in entry.axes(Role.CUT):
+            if axis.splits != "weights":
+                continue
+            if isinstance(home, RmsNorm) and is_cut and not home.sum:
+                raise _plugin_of(axis, ctx).error(
+                    f"{paths[home]} normalises across a dimension that this plugin cuts."
+                )
+            if region and axis.name not in region.claimed:
+                raise _plugin_of(axis, ctx).error(
+                    f"{paths[region]} has weights that this plugin cuts, but not its work."
+                )
+
+
+def _plugin_of(axis: Axis, ctx: Context) -> Plugin:
+    return next(plugin for plugin in ctx.stack.plugins if plugin.name == axis.name)
 
 
 def _is_wrapped(module: nn.Module) -> bool:

@@ -47,7 +47,8 @@ class _InitRecorder(TorchDispatchMode):
     def _init(op: Any, given: Sequence[Any], before: Init | None) -> Init | None:
         if any(isinstance(value, Tensor) for value in given):
             return None
-        first, second = (*given, *(0.0, 1.0)[len(given) :])[:2]
+        first = given[0] if given else 0.0
+        second = given[1] if len(given) > 1 else 1.0
         if op is aten.uniform_:
             return Init((first + second) / 2, (second - first) / 2, "uniform")
         if op is aten.mul_ and before:

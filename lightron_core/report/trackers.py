@@ -76,7 +76,7 @@ def _tensorboard(config: Config, done: int, lines: Lines) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(
-        local_folder(config.output_dir) / "tensorboard", purge_step=done + bool(done)
+        local_folder(config.output_dir) / "tensorboard", purge_step=done + 1 if done else 0
     ) as writer:
         for line in lines:
             step = line.pop("step")

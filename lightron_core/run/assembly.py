@@ -29,8 +29,9 @@ def assemble(
     trainer = Trainer(config, stack, model, optimizer, device, store)
     if not any(entry.trainable for entry in trainer.ctx.ledger):
         raise LightronError("model.frozen: it leaves no parameter to train.")
-    for key in () if optimizer.reads_betas else ("betas", "eps"):
-        if getattr(config.training, key) != TrainingOptions.model_fields[key].default:
+    for key in ("betas", "eps"):
+        is_set = getattr(config.training, key) != TrainingOptions.model_fields[key].default
+        if is_set and not optimizer.reads_betas:
             warnings.append(f"training.{key} has no effect on {optimizer.name}")
     trainer.ctx.warnings += warnings
     return trainer

@@ -45,9 +45,8 @@ def examine(world: World, config: Config) -> int:
         ("kernel", line) for line in used or ["the plain ones; the others serve bf16 on a GPU"]
     ]
     ctx.mesh.frozen = False
-    for name, axes in (
-        {name: [axis] for name, axis in ctx.mesh.axes.items()} | dict(ctx.mesh.folded)
-    ).items():
+    spans = {name: (axis,) for name, axis in ctx.mesh.axes.items()} | ctx.mesh.folded
+    for name, axes in spans.items():
         if (group := ctx.mesh.group(*axes)).size > 1:
             slowest = min(world.gather(_bytes_per_second(group, device)))
             rows.append(

@@ -96,7 +96,7 @@ class Engine:
             trainer.compute(step)
         totals = trainer.totals(step)
         if earlier:  # the update must see all of it: a loss that is not finite, and the counts
-            step.loss += earlier.loss * 0
+            step.loss += earlier.loss * 0  # NaN, unless that is finite
             for name, own in step.statistics.items():
                 own += earlier.statistics[name]
         self._pending = step

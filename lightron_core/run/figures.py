@@ -69,6 +69,5 @@ def evaluation_figures(
 
 
 def _mean_loss(parts: list[tuple[int, int, Totals]]) -> float:
-    return sum(totals.loss * own for _, own, totals in parts) / max(
-        1, sum(own for _, own, _ in parts)
-    )
+    total = sum(totals.loss * count for _, count, totals in parts)
+    return total / max(1, sum(count for _, count, _ in parts))

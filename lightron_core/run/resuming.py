@@ -124,18 +124,7 @@ def _check_same_run(
     stored = defaults | manifest["identity"]
     if not (stored["dataset"] and identity["dataset"]):  # a program passed one side's examples
         stored |= {key: identity[key] for key in ("dataset", "training", "phases")}
-    # Phases that have not begun yet may change.
-    stored, identity = (
-        each
-        | {
-            "phases": {
-                f"from step {n}": p
-                for n, p in each.get("phases", {}).items()
-                if int(n) <= manifest["step"]
-            }
-        }
-        for each in (stored, identity)
-    )
+    stored, identity = _up_to(manifest["step"], stored), _up_to(manifest["step"], identity)
     changes = {
         path: f"  {_CONFIG_KEYS.get(path, path)}: was {old!r:.100}, is now {new!r:.100}"
         for path, old, new in differences(stored, _known_to(stored, identity))
@@ -161,6 +150,12 @@ def _check_same_run(
                 ]
             )
         )
+
+
+def _up_to(step: int, identity: dict[str, Any]) -> dict[str, Any]:
+    """`identity` without the phases that have not begun yet, since those may change."""
+    phases = identity.get("phases", {}).items()
+    return identity | {"phases": {f"from step {n}": each for n, each in phases if int(n) <= step}}
 
 
 def _known_to(stored: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any]:

@@ -190,7 +190,8 @@ class Saver:
         writer = self._writers[self._rank]
         if writer == self._rank:
             pieces = {piece: partial(Tensor.contiguous, tensor) for piece, tensor in own.items()}
-            for rank in (r for r, s in enumerate(self._writers) if s == writer != r):
+            senders = [r for r, to in enumerate(self._writers) if to == writer and r != writer]
+            for rank in senders:
                 listing: list[Any] = [None]
                 dist.recv_object_list(listing, rank, self._group)
                 pieces |= {

@@ -23,7 +23,8 @@ def form_of(objective: Objective, examples: Sequence[Mapping[str, object]]) -> O
     are_pairs = objective.pairs and not any(
         {"input_ids", "text", "completion"} & set(e) for e in examples
     )
-    return (_Pairs if are_pairs else Objective)(objective.name, objective.place, None)
+    kind = _Pairs if are_pairs else Objective
+    return kind(objective.name, objective.place, None)
 
 
 def target_logprobs(trainer: Trainer[Model], world: World, rows: list[Row]) -> list[Tensor]:

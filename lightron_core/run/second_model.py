@@ -13,6 +13,7 @@ from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
 from lightron_core.loading.build import build_model
 from lightron_core.loading.source import ModelSource, resolve_model
+from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.model.base import OBSERVED, Model
 from lightron_core.model.prediction import Prediction
 from lightron_core.remote import as_path
@@ -39,19 +40,19 @@ def resolve_second(
             f"{wanted.name} has a vocabulary of {teacher.vocab_size:,} tokens, and the model one "
             f"of {source.vocab_size:,}. They must be the same."
         )
-    if (
-        teacher.tokenizer
-        and teacher.tokenizer.folder
-        and source.tokenizer
-        and source.tokenizer.folder
-    ):
-        theirs, ours = (each.full.get_vocab() for each in (teacher.tokenizer, source.tokenizer))
-        if moved := [token for token in ours if theirs.get(token, ours[token]) != ours[token]]:
-            raise objective.error(
-                f"{wanted.name} has another vocabulary than the model: {min(moved)!r} has "
-                "another id."
-            )
+    if moved := _moved_tokens(teacher.tokenizer, source.tokenizer):
+        raise objective.error(
+            f"{wanted.name} has another vocabulary than the model: {min(moved)!r} has another id."
+        )
     return teacher
+
+
+def _moved_tokens(first: Tokenizer | None, second: Tokenizer | None) -> list[str]:
+    """Those that both have, under different ids."""
+    if not (first and first.folder and second and second.folder):
+        return []
+    ids = first.full.get_vocab()
+    return [token for token, own in second.full.get_vocab().items() if ids.get(token, own) != own]
 
 
 def attach_second(

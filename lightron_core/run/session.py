@@ -198,8 +198,10 @@ class Session:
         places = self.course.rows(step)
         size = self.course.at(step).training.micro_batch_size
         parts = self.trainer.deal(range(len(places)), size)
-        if read or not self._corpus:  # a rank that reads no data is dealt no rows
-            return [[read(places[n]) for n in part] if read else [] for part in parts]
+        if read:
+            return [[read(places[n]) for n in part] for part in parts]
+        if not self._corpus:  # a rank that reads no data is dealt no rows
+            return [[] for _ in parts]
         order = self._corpus.by_lane(places)
         rows = [[self._corpus.training_row(order[n]) for n in part] for part in parts]
         self._cursors[step] = self._corpus.cursors()

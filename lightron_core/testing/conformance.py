@@ -91,7 +91,9 @@ def _check(choices: list[Any], companions: Sequence[Any] | None, **changes: Any)
                 stacks.append(_runnable(folder, [*choices, companion], **changes))
             except LightronError as error:
                 refused.append(str(error))
-        for config in [alone, *stacks] if choices or not stacks else stacks:
+        if choices or not stacks:  # without plugins, `alone` is the one process itself
+            assert_equal_to_one_process(alone)
+        for config in stacks:
             assert_equal_to_one_process(config)
         _check_resume(alone if choices else max([alone, *stacks], key=default_ranks), folder)
     return refused

@@ -1,7 +1,7 @@
 """DeepSeek-V3 and GLM: shared experts and, but for `glm4_moe`, latent attention.
 
 Latent attention makes all heads' keys and values from one narrow vector a token. Only a part of
-each query and key is turned, and that part of the key is the same for all heads.
+each query and key is rotated by RoPE, and that part of the key is the same for all heads.
 """
 
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class LatentAttention(Attention):
     def __init__(self, spec: Spec, config: Any) -> None:
         super().__init__(spec.changed(qkv_bias=False), None)
         del self.k_proj, self.v_proj
-        self._still, self._turned = config.qk_nope_head_dim, config.qk_rope_head_dim
+        self._unrotated, self._rotated = config.qk_nope_head_dim, config.qk_rope_head_dim
         self._value, self._latent = config.v_head_dim, config.kv_lora_rank
         self._interleaved = config.rope_interleave
         hidden = "hidden", spec.hidden
@@ -52,9 +52,9 @@ class LatentAttention(Attention):
             self.q_a_layernorm = RmsNorm(narrow, _LATENT_EPS)
             self.q_b_proj = Linear(narrow, ("heads", spec.heads * spec.head_dim), init)
         latent = "latent", self._latent
-        both = spec.heads * (self._still + self._value)
+        both = spec.heads * (self._unrotated + self._value)
         self.kv_a_proj_with_mqa = Linear(
-            hidden, ("latent", self._latent + self._turned), init, bias=bias
+            hidden, ("latent", self._latent + self._rotated), init, bias=bias
         )
         self.kv_a_layernorm = RmsNorm(latent, _LATENT_EPS)
         self.kv_b_proj = Linear(latent, ("heads", both), init)
@@ -63,19 +63,19 @@ class LatentAttention(Attention):
     def forward(self, x: Tensor, batch: Batch, phases: Any) -> Tensor:
         is_direct = hasattr(self, "q_proj")
         q = self.q_proj(x) if is_direct else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
-        q_still, q_turned = self.split(q).split([self._still, self._turned], -1)
-        latent, k_turned = self.kv_a_proj_with_mqa(x).split([self._latent, self._turned], -1)
-        kv = self.kv_b_proj(self.kv_a_layernorm(latent)).unflatten(-1, (q_still.shape[2], -1))
-        k_still, v = kv.split([self._still, self._value], -1)
-        q = torch.cat([q_still, self._turn(q_turned, phases)], -1)
-        k = torch.cat([k_still, self._turn(k_turned.unsqueeze(2), phases).expand_as(q_turned)], -1)
+        q_plain, q_rope = self.split(q).split([self._unrotated, self._rotated], -1)
+        latent, k_rope = self.kv_a_proj_with_mqa(x).split([self._latent, self._rotated], -1)
+        kv = self.kv_b_proj(self.kv_a_layernorm(latent)).unflatten(-1, (q_plain.shape[2], -1))
+        k_plain, v = kv.split([self._unrotated, self._value], -1)
+        q = torch.cat([q_plain, self._rotate(q_rope, phases)], -1)
+        k = torch.cat([k_plain, self._rotate(k_rope.unsqueeze(2), phases).expand_as(q_rope)], -1)
         width = max(self.head_dim, self._value)  # the kernels take one width, so zeros fill up
         q, k, v = (
             F.pad(t, (0, width - t.shape[-1])) if t.shape[-1] < width else t for t in (q, k, v)
         )
         return self.o_proj(self.attend(q, k, v, batch)[..., : self._value].flatten(2))
 
-    def _turn(self, x: Tensor, phases: Any) -> Tensor:
+    def _rotate(self, x: Tensor, phases: Any) -> Tensor:
         return rotate(
             torch.cat([x[..., ::2], x[..., 1::2]], -1) if self._interleaved else x, phases
         )
@@ -160,9 +160,9 @@ class DeepSeekV3(Glm4Moe):
     def shrunk(self, layers: int) -> Mapping[str, Any]:
         config = self.text_config
         sizes = {"head_dim": 8, "q_lora_rank": config.q_lora_rank and 10} | _SMALL_LATENT
-        return sizes | dict(
-            super().shrunk(layers) if hasattr(config, "first_k_dense_replace") else {}
-        )
+        if hasattr(config, "first_k_dense_replace"):
+            sizes |= super().shrunk(layers)
+        return sizes
 
 
 class Glm4MoeLite(DeepSeekV3):

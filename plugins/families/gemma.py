@@ -20,12 +20,10 @@ class GemmaLayer(Layer):
         self.post_feedforward_layernorm = hidden_norm(spec)
 
     def compute(self, x: Tensor, batch: Batch, phases: Any) -> tuple[Any, Any]:
-        x = x + self.post_attention_layernorm(
-            self.self_attn(self.input_layernorm(x), batch, phases)
-        )
-        return x + self.post_feedforward_layernorm(
-            self.mlp(self.pre_feedforward_layernorm(x))
-        ), None
+        attended = self.self_attn(self.input_layernorm(x), batch, phases)
+        x = x + self.post_attention_layernorm(attended)
+        fed = self.mlp(self.pre_feedforward_layernorm(x))
+        return x + self.post_feedforward_layernorm(fed), None
 
 
 class Gemma2(Family):

@@ -33,14 +33,15 @@ class ClampedExperts(Experts):
 
     def apply_all(self, x: Tensor, groups: ExpertGroups) -> Tensor:
         def affine(name: str, inputs: Tensor, adds_bias: bool = True) -> Tensor:
-            biases = getattr(self, f"{name}_bias").to(x.dtype) * adds_bias
+            biases = getattr(self, f"{name}_bias").to(x.dtype)
+            if not adds_bias:
+                biases = biases * 0  # another rank adds them; here their gradient is 0
             return self.project(name, inputs, groups) + groups.for_each_token(biases, len(x))
 
         gate = affine("gate_proj", x).clamp(max=self._limit)
         up = affine("up_proj", x).clamp(-self._limit, self._limit)
-        return affine(
-            "down_proj", (up + 1) * gate * torch.sigmoid(gate * self._alpha), self.adds_bias
-        )
+        inner = (up + 1) * gate * torch.sigmoid(gate * self._alpha)
+        return affine("down_proj", inner, self.adds_bias)
 
 
 class GptOss(Family):

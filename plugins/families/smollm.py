@@ -20,5 +20,5 @@ class SmolLm3(Family):
 
     def rotary(self, spec: Spec) -> nn.Module:
         # Despite its name, the list has a 1 for each layer that has RoPE.
-        kinds = ["turned" if flag else "still" for flag in self.text_config.no_rope_layers]
-        return RotaryByLayer(kinds, {"turned": Rotary(self.text_config, spec.head_dim)})
+        kinds = ["rope" if flag else "nope" for flag in self.text_config.no_rope_layers]
+        return RotaryByLayer(kinds, {"rope": Rotary(self.text_config, spec.head_dim)})

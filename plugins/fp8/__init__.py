@@ -91,11 +91,10 @@ class Fp8(Plugin):
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
         ctx.work_factor *= 6667 / 8532  # torchtitan's tokens a second for an 8B, without and with
         for entry in ctx.ledger.held():
-            owner = entry.homes[0][0]
+            owner: Any = entry.homes[0][0]
             is_wide = len(entry.shape) > 1 and min(entry.shape[-2:]) >= _STEP
             is_projection = entry.inside(Layer) and not {"scores", "rank"} & set(entry.dims)
-            if isinstance(owner, Experts) or (
-                isinstance(owner, Linear) and is_wide and is_projection
-            ):
+            is_linear = isinstance(owner, Linear) and is_wide and is_projection
+            if is_linear or isinstance(owner, Experts):
                 owner.matmul = matmul
                 owner.operations = [*owner.operations, (PRODUCT,)]

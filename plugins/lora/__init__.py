@@ -76,8 +76,9 @@ class Lora(Plugin):
         adapters = Adapters(ctx, model, options.rank, options.alpha / options.rank, options.dropout)
         candidates = dict(_candidates(model))
         chosen = self._chosen(model, candidates)
-        for path in filter(chosen.__contains__, candidates):
-            adapters.add(path, candidates[path])
+        for path, module in candidates.items():
+            if path in chosen:
+                adapters.add(path, module)
         ctx.ledger.add_new()
         if options.start:
             read_adapter(self, ctx, model, options.start.expanduser())
@@ -100,10 +101,8 @@ class Lora(Plugin):
 
     def _matching(self, target: str, candidates: dict[str, nn.Module]) -> list[str]:
         if target == "all-linear":  # as in peft, without the head and the routers
-            ends = "lm_head", "embed_out", "gate", "router", "gate.proj"
-            return [
-                path for path in candidates if not f".{path}".endswith(tuple(f".{e}" for e in ends))
-            ]
+            ends = ".lm_head", ".embed_out", ".gate", ".router", ".gate.proj"
+            return [path for path in candidates if not f".{path}".endswith(ends)]
         matching = [
             path
             for path, module in candidates.items()

@@ -1,5 +1,6 @@
 """Moves tensors between the ranks of neighbouring stages."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -43,7 +44,9 @@ class Link:
         peer = 1 - self.pair.index
         ranks = self.sharers.size
         tensors = receive_shapes(self.pair, peer, micro_batch, device)
-        shares = tensors if ranks == 1 else [t.new_empty(-(-t.numel() // ranks)) for t in tensors]
+        shares = (
+            tensors if ranks == 1 else [t.new_empty(math.ceil(t.numel() / ranks)) for t in tensors]
+        )
         handle = self.pair.exchange("activation", receives=[(peer, share) for share in shares])
 
         def arrived() -> list[Tensor]:

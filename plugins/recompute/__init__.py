@@ -31,9 +31,8 @@ class Recompute(Plugin):
     @hookimpl
     def wrap_model(self, ctx: Context, model: Model) -> None:
         # A forward pass is a third of the work, and the MLP about two thirds of that.
-        ctx.work_factor *= (
-            1 + (1 / 3 if self.options.mode == "full" else 2 / 9) / self.options.every
-        )
+        repeated = 1 / 3 if self.options.mode == "full" else 2 / 9
+        ctx.work_factor *= 1 + repeated / self.options.every
         for number, block in model.blocks().items():
             module = getattr(block, "mlp", None) if self.options.mode == "selective" else block
             if module is None and not isinstance(model, Decoder):

@@ -100,7 +100,8 @@ class Trace(Plugin):
             spans.append((name, start, length))
             waiting[axis] = waiting.get(axis, 0) + length
             for phase, (begin, end) in phases.items():
-                seconds[phase] -= length * (begin <= start < end)
+                if begin <= start < end:
+                    seconds[phase] -= length
         by_axis: Counter[str] = Counter()
         by_purpose: Counter[str] = Counter()
         for (axis, purpose), count in self._bytes.items():

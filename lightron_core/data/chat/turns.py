@@ -69,7 +69,8 @@ class _Locator:
                 result.text += stop or self._template.eos
                 result.revised = True
                 end = len(result.text)
-            (learned if turn.learned and number in answers else unlearned).append((start, end))
+            spans = learned if turn.learned and number in answers else unlearned
+            spans.append((start, end))
         result.empty_answers = sum(
             turn.role == "assistant" and turn.learned and number not in answers
             for number, turn in enumerate(self._turns)
@@ -222,9 +223,11 @@ class _Locator:
             if 2 * index in found:
                 continue
             if words.kind == "call":
-                dropped.update(["a tool call"] if habits.shows_call_names else [])
+                if habits.shows_call_names:
+                    dropped.add("a tool call")
             elif words.kind == "reasoning":
-                dropped.update([] if words.turn in reasoned else ["reasoning"])
+                if words.turn not in reasoned:
+                    dropped.add("reasoning")
             elif role == "assistant" and (2 * index + 1 in found or "think" in words.leading):
                 dropped.add("reasoning")
             else:

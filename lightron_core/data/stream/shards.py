@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ class Shards:
             return part(1, lambda _: iter([read_source_file(path)]))
         if kind == "token files":
             file = cache(lambda: TokenFile(path, self._options, self._vocab))
-            count = -(-size // _BLOCK)
+            count = math.ceil(size / _BLOCK)
             return part(count, lambda number: _read_tokens(file(), number, count))
         if suffix == ".parquet" and self._are_few:
             read = partial(read_columnar, path, suffix, reading.columns)
@@ -79,7 +80,9 @@ class Shards:
         if suffix in (".jsonl", ".ndjson", ".json") and size > _BLOCK and not reading.encoding:
             has_lines = cache(lambda: _has_json_lines(path))
             if not self._are_few or has_lines():
-                return part(-(-size // _BLOCK), partial(_read_block, path, reading, has_lines))
+                return part(
+                    math.ceil(size / _BLOCK), partial(_read_block, path, reading, has_lines)
+                )
         return part(1, lambda _: read_file(path, reading))
 
     def _hub_part(self, found: Found) -> _Part:

@@ -63,7 +63,8 @@ def _bands_between(row: int, q: _Run, k: _Run, window: int | None) -> Iterator[_
     first = max(q.first, k.first)
     last = min(q.last, k.last)
     if first <= last:
-        yield _Band(q.part(row, first, last), k.part(row, k.first, last), True, window and reach)
+        keys = k.part(row, k.first, last)
+        yield _Band(q.part(row, first, last), keys, True, reach if window else None)
     first = max(q.first, k.last + 1)
     last = min(q.last, k.first + reach)
     if first <= last:
@@ -119,7 +120,7 @@ def _call_backward(band: _Band, lengths: tuple[Any, ...], *tensors: Tensor) -> l
 
 
 def _whole(mask: Mask) -> _Band:
-    return _Band(None, None, True, mask.window and mask.window - 1)
+    return _Band(None, None, causal=True, reach=mask.window - 1 if mask.window else None)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
