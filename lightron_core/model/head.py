@@ -43,7 +43,7 @@ class _CrossEntropy(torch.autograd.Function):
         is_direct = slope is not None and bypasses_autograd(weight) and weight.dtype == exact
         total = weight.grad if is_direct else None
         x_gradient = torch.empty_like(x)
-        buffer = x.new_empty(math.ceil(len(x) / pieces), len(matrix))
+        buffer = _logits_buffer(x, math.ceil(len(x) / pieces), len(matrix))
         loss = x.new_zeros((), dtype=exact)
         for rows, row_gradients, wanted in zip(
             *(each.tensor_split(pieces) for each in (x, x_gradient, targets)), strict=True
@@ -80,6 +80,12 @@ class _CrossEntropy(torch.autograd.Function):
         elif weight_gradient is not None:
             weight_gradient = weight_gradient.mul_(scale).to(weight.dtype)
         return x_gradient.mul_(scale), weight_gradient, *[None] * 5
+
+
+def _logits_buffer(like: Tensor, rows: int, words: int) -> Tensor:
+    """On a CPU, rows that lie a multiple of 4 KiB apart push each other out of the cache."""
+    gap = 16 if like.is_cpu and words % 1024 == 0 else 0
+    return like.new_empty(rows, words + gap)[:, :words]
 
 
 def _aligned(matrix: Tensor) -> Tensor:

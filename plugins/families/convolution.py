@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 
-from lightron_core import Init, Places, declare
+from lightron_core import Init, Places, at_least_fp32, declare
+
+_STRETCH = 64
 
 
 def _on_device(array: np.ndarray, like: Tensor) -> Tensor:
@@ -71,10 +74,21 @@ class _Convolve(torch.autograd.Function):
         x, taps = ctx.saved_tensors
         x_gradient = gradient * taps[-1]
         taps_gradient = torch.zeros_like(taps)
-        taps_gradient[-1] = (gradient * x).sum((0, 1))
+        taps_gradient[-1] = _summed_product(gradient, x)
         gradient = gradient.clone()
         for lag in range(1, min(len(taps), x.shape[1])):
             gradient[_too_early(ctx.places, lag, x)] = 0
             x_gradient[:, :-lag].addcmul_(gradient[:, lag:], taps[-1 - lag])
-            taps_gradient[-1 - lag] = (gradient[:, lag:] * x[:, :-lag]).sum((0, 1))
+            taps_gradient[-1 - lag] = _summed_product(gradient[:, lag:], x[:, :-lag])
         return x_gradient, taps_gradient, None
+
+
+def _summed_product(left: Tensor, right: Tensor) -> Tensor:
+    """Over rows and tokens. A CPU takes them in stretches, whose products stay in its cache."""
+    if not left.is_cpu or is_fake(left):
+        return (left * right).sum((0, 1))
+    total = left.new_zeros(_STRETCH, *left.shape[2:], dtype=at_least_fp32(left.dtype))
+    for left_row, right_row in zip(left, right, strict=True):
+        for a, b in zip(left_row.split(_STRETCH), right_row.split(_STRETCH), strict=True):
+            total[: len(a)].addcmul_(a, b)
+    return total.sum(0)

@@ -81,12 +81,26 @@ class GatedDeltaNet(Recurrence):
         )
         exact = at_least_fp32(x.dtype)
         rate, bias = (part_of(p, self._heads, groups).to(exact) for p in (self.A_log, self.dt_bias))
-        q, k = _unit(q.to(exact), q.shape[-1] ** -0.5), _unit(k.to(exact), 1.0)
+        q, k = _ToLength.apply(q.to(exact), q.shape[-1] ** -0.5), _ToLength.apply(k.to(exact), 1.0)
         v = v.unflatten(-1, (self._heads, self._value))
         log_decay = -rate.exp() * F.softplus(a + bias)
         rule = DELTA_RULE.on(v, k.shape[-1], self._value) if groups else DELTA_RULE.plain
         return rule(q, k, v, log_decay, places, F.logsigmoid(b.to(exact))).flatten(3)
 
 
-def _unit(x: Tensor, length: float) -> Tensor:
-    return x * (length * (torch.linalg.vecdot(x, x).unsqueeze(-1) + 1e-6).rsqrt())
+class _ToLength(torch.autograd.Function):
+    """Scales each vector to a length, in half the passes over memory that autograd would make."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, length: float) -> Tensor:
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + 1e-6
+        scale = length * squares.rsqrt()
+        ctx.save_for_backward(x, squares, scale)
+        return x * scale
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        x, squares, scale = ctx.saved_tensors
+        result = x * gradient
+        along_x = result.sum(-1, keepdim=True) / squares
+        return torch.addcmul(gradient, x, along_x, value=-1, out=result).mul_(scale), None

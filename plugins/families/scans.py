@@ -26,6 +26,7 @@ from torch._subclasses.fake_tensor import is_fake
 from lightron_core import Places, at_least_fp32
 
 _CHUNK = 64
+_FEW_HEADS = 4
 
 
 def scan(
@@ -53,7 +54,7 @@ class _Chunks(NamedTuple):
     written: Tensor
     """What each token adds to the state, before beta."""
     states: Tensor
-    """Before each chunk, and after the last."""
+    """Before each chunk."""
     shares: Tensor
     """How much of what token j writes is left at token i."""
     from_state: Tensor
@@ -76,17 +77,18 @@ class _Scan(torch.autograd.Function):
         scores = queries @ keys.mT * shares
         overlaps = None if log_beta is None else keys @ keys.mT * shares
 
-        states = written.new_empty(len(keys) + 1, *written.shape[1:4], k.shape[-1], v.shape[-1])
+        states = written.new_empty(len(keys), *written.shape[1:4], k.shape[-1], v.shape[-1])
         states[0] = 0
         for n in _turns(keys):
             if overlaps is not None:
-                _add_product(written[n], keys[n] * from_state[n], states[n], sign=-1)
+                if n:
+                    _add_product(written[n], keys[n] * from_state[n], states[n], sign=-1)
                 written[n] = _solve(overlaps[n], written[n], upper=False)
-            torch.mul(states[n], from_state[n, ..., -1:, :], out=states[n + 1])
-            _add_product(states[n + 1], (keys[n] * shares[n, ..., -1, :, None]).mT, written[n])
-
+            if n + 1 < len(keys):
+                torch.mul(states[n], from_state[n, ..., -1:, :], out=states[n + 1])
+                _add_product(states[n + 1], (keys[n] * shares[n, ..., -1, :, None]).mT, written[n])
         out = scores @ written
-        _add_product(out[1:], queries[1:] * from_state[1:], states[1:-1])
+        _add_product(out[1:], queries[1:] * from_state[1:], states[1:])
         out = _in_rows(out, v.shape[1])
         chunks = _Chunks(queries, keys, written, states, shares, from_state, scores, overlaps)
         ctx.save_for_backward(v, out, *chunks)
@@ -122,25 +124,26 @@ def _through_states(chunks: _Chunks, d_out: Tensor) -> tuple[Tensor, ...]:
     The last result is what all later chunks add to the gradient of each log(decay) in a chunk.
     """
     queries, keys, written, states, shares, from_state, scores, overlaps = chunks
-    d_queries = torch.empty_like(queries)
-    d_keys = torch.empty_like(keys)
+    d_queries = torch.zeros_like(queries)
+    d_keys = torch.zeros_like(keys)
     d_values = scores.mT @ d_out
     d_state = torch.zeros_like(states[0])
-    d_later = torch.empty_like(from_state[..., :1, :])
+    d_later = torch.zeros_like(from_state[..., :1, :])
     for n in reversed(_turns(keys)):
-        to_state = shares[n, ..., -1, :, None]
-        d_later[n] = _dot(d_state.flatten(-2), states[n + 1].flatten(-2)).unsqueeze(-1)
-        _add_product(d_values[n], keys[n] * to_state, d_state)
-        d_key = (written[n] @ d_state.mT).mul_(to_state)
-        d_state *= from_state[n, ..., -1:, :]
+        if n + 1 < len(keys):  # through the state that this chunk leaves
+            to_state = shares[n, ..., -1, :, None]
+            d_later[n] = _dot(d_state.flatten(-2), states[n + 1].flatten(-2)).unsqueeze(-1)
+            _add_product(d_values[n], keys[n] * to_state, d_state)
+            _add_heads(d_keys[n], written[n] @ d_state.mT, to_state)
+            d_state *= from_state[n, ..., -1:, :]
         if overlaps is not None:
             d_values[n] = _solve(overlaps[n].mT, d_values[n], upper=True)
-            d_key.addcmul_(d_values[n] @ states[n].mT, from_state[n], value=-1)
-            _add_product(d_state, (keys[n] * from_state[n]).mT, d_values[n], sign=-1)
-        _add_product(d_state, (queries[n] * from_state[n]).mT, d_out[n])
-        d_query = (d_out[n] @ states[n].mT).mul_(from_state[n])
-        torch.sum(d_query, 2, keepdim=True, out=d_queries[n])
-        torch.sum(d_key, 2, keepdim=True, out=d_keys[n])
+        if n:  # through the state that it finds
+            _add_product(d_state, (queries[n] * from_state[n]).mT, d_out[n])
+            _add_heads(d_queries[n], d_out[n] @ states[n].mT, from_state[n])
+            if overlaps is not None:
+                _add_product(d_state, (keys[n] * from_state[n]).mT, d_values[n], sign=-1)
+                _add_heads(d_keys[n], d_values[n] @ states[n].mT, -from_state[n])
     return d_queries, d_keys, d_values, d_later
 
 
@@ -192,6 +195,15 @@ def _solve(overlaps: Tensor, values: Tensor, upper: bool) -> Tensor:
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> None:
     total.flatten(0, -3).baddbmm_(left.flatten(0, -3), right.flatten(0, -3), alpha=sign)
+
+
+def _add_heads(total: Tensor, values: Tensor, factors: Tensor) -> None:
+    """Add `values * factors`, summed over each group's heads."""
+    if values.is_cpu and values.shape[2] <= _FEW_HEADS:  # one pass over each, and no product
+        for own, factor in zip(values.split(1, 2), factors.split(1, 2), strict=True):
+            total.addcmul_(own, factor)
+    else:
+        total += values.mul_(factors).sum(2, keepdim=True)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
