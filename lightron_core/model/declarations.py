@@ -56,6 +56,12 @@ class Recurrence(Region, TokenMixer):
         """The inner seam, which one plugin may replace."""
         self.exchange: Mix = lambda x, places, groups: self.kernel(x, places, groups)
         """The outer seam, which any number may wrap."""
+        self._own_seams = self.kernel, self.exchange
+
+    @property
+    def is_replaced(self) -> bool:
+        """Whether a plugin has changed a seam. If not, `across_tokens` only calls `mix`."""
+        return (self.kernel, self.exchange) != self._own_seams
 
     @opaque(
         like=lambda self, x, _: x.new_empty(*x.shape[:3], self.outputs) if self.outputs else None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 
 from lightron_core.engine.rounding import rounded
 from lightron_core.model.embedding import localise
@@ -48,7 +49,7 @@ class _CrossEntropy(torch.autograd.Function):
         for rows, row_gradients, wanted in zip(
             *(each.tensor_split(pieces) for each in (x, x_gradient, targets)), strict=True
         ):
-            logits = torch.mm(rows, matrix.T, out=buffer[: len(rows)])
+            logits = _fill_logits(buffer[: len(rows)], rows, matrix)
             slopes = head.apply_cap(logits)
             logits[:, words:] = -math.inf
             piece_loss, errors = head.score(logits, wanted, size, grad)
@@ -86,6 +87,14 @@ def _logits_buffer(like: Tensor, rows: int, words: int) -> Tensor:
     """On a CPU, rows that lie a multiple of 4 KiB apart push each other out of the cache."""
     gap = 16 if like.is_cpu and words % 1024 == 0 else 0
     return like.new_empty(rows, words + gap)[:, :words]
+
+
+def _fill_logits(logits: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
+    """A CPU is also faster on a block of words at a time."""
+    words = 1024 if x.is_cpu and not is_fake(x) else len(matrix)
+    for out, block in zip(logits.split(words, 1), matrix.split(words), strict=True):
+        torch.mm(x, block.T, out=out)
+    return logits
 
 
 def _aligned(matrix: Tensor) -> Tensor:

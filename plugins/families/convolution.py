@@ -72,14 +72,17 @@ class _Convolve(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, taps = ctx.saved_tensors
+        gradient = gradient.contiguous()
         x_gradient = gradient * taps[-1]
         taps_gradient = torch.zeros_like(taps)
         taps_gradient[-1] = _summed_product(gradient, x)
-        gradient = gradient.clone()
         for lag in range(1, min(len(taps), x.shape[1])):
-            gradient[_too_early(ctx.places, lag, x)] = 0
+            borders = _too_early(ctx.places, lag, x)
+            kept = gradient[borders]  # put back below, which is cheaper than a copy of it all
+            gradient[borders] = 0
             x_gradient[:, :-lag].addcmul_(gradient[:, lag:], taps[-1 - lag])
             taps_gradient[-1 - lag] = _summed_product(gradient[:, lag:], x[:, :-lag])
+            gradient[borders] = kept
         return x_gradient, taps_gradient, None
 
 

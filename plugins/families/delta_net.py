@@ -1,5 +1,6 @@
 """The gated delta net of Qwen3-Next and Qwen3.5. A group is a key head with its value heads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -65,24 +66,32 @@ class GatedDeltaNet(Recurrence):
         for parts in self._projections:
             widths = [self._widths[part] for part in parts]
             by_group = getattr(self, f"in_proj_{parts}")(x).unflatten(-1, (-1, sum(widths)))
-            found |= zip(parts, by_group.split(widths, -1), strict=True)
-        mixed = self.across_tokens(torch.cat([found[part] for part in "qkvba"], -1), batch)
+            pieces = by_group.split(widths, -1) if len(parts) > 1 else [by_group]
+            found |= zip(parts, pieces, strict=True)
+        inputs = [found[part] for part in "qkvba"]
+        if torch.compiler.is_compiling() or self.is_replaced:
+            mixed = self.across_tokens(torch.cat(inputs, -1), batch)
+        else:  # nothing needs them as one tensor
+            mixed = self._mix_parts(inputs, batch.places, range(inputs[0].shape[2]))
         by_head = self._heads, self._value
         normalised = self.norm(mixed.unflatten(-1, by_head))
-        return self.out_proj(
-            activate("silu", found["z"].unflatten(-1, by_head), normalised).flatten(2)
-        )
+        gated = activate("silu", found["z"].unflatten(-1, by_head), normalised)
+        return self.out_proj(gated.flatten(2))
 
     def mix(self, x: Tensor, places: Places, groups: range) -> Tensor:
-        q, k, v, b, a = x.split([self._widths[part] for part in "qkvba"], -1)
-        q, k, v = (
-            activate(self._activation, taps(each, places, groups))
-            for taps, each in ((self.conv_q, q), (self.conv_k, k), (self.conv_v, v))
-        )
-        exact = at_least_fp32(x.dtype)
-        rate, bias = (part_of(p, self._heads, groups).to(exact) for p in (self.A_log, self.dt_bias))
-        q, k = _ToLength.apply(q.to(exact), q.shape[-1] ** -0.5), _ToLength.apply(k.to(exact), 1.0)
+        inputs = x.split([self._widths[part] for part in "qkvba"], -1)
+        return self._mix_parts(inputs, places, groups)
+
+    def _mix_parts(self, inputs: Sequence[Tensor], places: Places, groups: range) -> Tensor:
+        q, k, v, b, a = inputs
+        exact = at_least_fp32(q.dtype)
+        q = activate(self._activation, self.conv_q(q, places, groups))
+        k = activate(self._activation, self.conv_k(k, places, groups))
+        v = activate(self._activation, self.conv_v(v, places, groups))
+        q = _ToLength.apply(q.to(exact), q.shape[-1] ** -0.5)
+        k = _ToLength.apply(k.to(exact), 1.0)
         v = v.unflatten(-1, (self._heads, self._value))
+        rate, bias = (part_of(p, self._heads, groups).to(exact) for p in (self.A_log, self.dt_bias))
         log_decay = -rate.exp() * F.softplus(a + bias)
         rule = DELTA_RULE.on(v, k.shape[-1], self._value) if groups else DELTA_RULE.plain
         return rule(q, k, v, log_decay, places, F.logsigmoid(b.to(exact))).flatten(3)

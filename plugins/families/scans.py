@@ -132,7 +132,7 @@ def _through_states(chunks: _Chunks, d_out: Tensor) -> tuple[Tensor, ...]:
     for n in reversed(_turns(keys)):
         if n + 1 < len(keys):  # through the state that this chunk leaves
             to_state = shares[n, ..., -1, :, None]
-            d_later[n] = _dot(d_state.flatten(-2), states[n + 1].flatten(-2)).unsqueeze(-1)
+            d_later[n] = _as_row(d_state) @ _as_row(states[n + 1]).mT
             _add_product(d_values[n], keys[n] * to_state, d_state)
             _add_heads(d_keys[n], written[n] @ d_state.mT, to_state)
             d_state *= from_state[n, ..., -1:, :]
@@ -204,6 +204,10 @@ def _add_heads(total: Tensor, values: Tensor, factors: Tensor) -> None:
             total.addcmul_(own, factor)
     else:
         total += values.mul_(factors).sum(2, keepdim=True)
+
+
+def _as_row(matrices: Tensor) -> Tensor:
+    return matrices.flatten(-2).unsqueeze(-2)
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:
