@@ -7,7 +7,7 @@ DEV := $(if $(INSTALLED),.venv/.installed-dev)
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs bench gpu-check
+.PHONY: demo test test-slow test-sample lint docs bench gpu-check
 
 demo: $(INSTALLED)
 	rm -rf runs/demo
@@ -18,7 +18,11 @@ test: $(DEV)
 	$(BIN)/python -m pytest -q -n 3 --dist worksteal
 
 test-slow: $(DEV)
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
+
+# Each commit draws other slow tests, and always the same ones.
+test-sample: $(DEV)
+	$(BIN)/python -m pytest -v -n 2 -m slow --sample 30 --sample-seed "$$(git rev-parse HEAD)"
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+import random
 import sys
 import tempfile
 
@@ -10,6 +11,19 @@ os.environ["WANDB_MODE"] = "offline"
 _CACHE = tempfile.TemporaryDirectory(prefix="lightron-cache-")
 os.environ["LIGHTRON_CACHE"] = _CACHE.name
 os.environ["HF_MODULES_CACHE"] = f"{_CACHE.name}/modules"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, help="run only this many of the selected tests")
+    parser.addoption("--sample-seed", default="", help="the same seed draws the same sample")
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have selected
+def pytest_collection_modifyitems(config, items):
+    if (count := config.getoption("sample")) is not None and count < len(items):
+        drawn = set(random.Random(config.getoption("sample_seed")).sample(items, count))
+        config.hook.pytest_deselected(items=[item for item in items if item not in drawn])
+        items[:] = [item for item in items if item in drawn]
 
 
 def pytest_unconfigure():
