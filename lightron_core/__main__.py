@@ -5,7 +5,7 @@ import sys
 
 from lightron_core.config import Config
 from lightron_core.config.training import TrainingOptions
-from lightron_core.errors import LightronError, printable
+from lightron_core.errors import LightronError, error_line
 from lightron_core.loading.configs import load_config
 from lightron_core.report.streams import protect_streams
 
@@ -38,7 +38,7 @@ def main() -> int:
     try:
         store = torchrun_store(training.hang_timeout)
     except LightronError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(error_line(str(error)), file=sys.stderr)
         return 1
     return int(run_guarded(world_of(store, quiet=False), work))
 

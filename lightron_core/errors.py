@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ class ReadError(LightronError):
     """Data could not be read, which may be the network's fault and pass."""
 
 
+_SHOW_CURSOR = "\x1b[?25h"  # a progress bar that was cut short has hidden it
 # What other trainers call things, where spelling alone would point the wrong way.
 _SYNONYMS = {
     "learning_rate": ("lr",),
@@ -28,7 +30,8 @@ _SYNONYMS = {
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+    plural = f"{noun}es" if noun.endswith("ch") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:
@@ -61,6 +64,34 @@ def printable(text: str) -> str:
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     text = text.encode(encoding, "backslashreplace").decode(encoding)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def line_breaks(text: str, width: int, indent: int = 0) -> list[int]:
+    """The spaces at which to break `text` for a terminal, which would break it within words.
+
+    The lines that follow a break are taken to be indented. A word that fits no line stays whole.
+    """
+    breaks = []
+    start = 0  # where the present line would begin, if its indent were part of the text
+    for word in re.finditer(r"\n|(?<=\S) +\S+", text):
+        if word[0] == "\n":
+            start = word.end()
+        elif word.end() - start > width:
+            breaks.append(word.start())
+            start = word.start() + 1 - indent
+    return breaks
+
+
+def error_line(message: str) -> str:
+    """A message as standard error shows it."""
+    text = f"error: {printable(message)}"
+    if not sys.stderr.isatty():
+        return text
+    letters = list(text)
+    if "Traceback" not in text:
+        for place in line_breaks(text, shutil.get_terminal_size().columns):
+            letters[place] = "\n"
+    return _SHOW_CURSOR + "".join(letters)
 
 
 def size_in_words(size: float) -> str:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from lightron_core.errors import LightronError, printable
+from lightron_core.errors import LightronError, error_line, printable
 from lightron_core.remote import as_path
 from lightron_core.report.streams import protect_streams
 from lightron_core.run.launch import RankFailure, run_ranks, warm_up
@@ -83,6 +83,12 @@ def _options(
     pass
 
 
+def _say(text: str) -> None:
+    from lightron_core.report.console import Console
+
+    Console().say(text)
+
+
 def _load(path: str, overrides: list[str] | None, as_json: bool = False) -> Any:
     from lightron_core.loading.configs import load_config
 
@@ -151,7 +157,7 @@ def verify(
     from lightron_core.verifying import verdict
 
     result = verdict.verify(config, ranks, full=full, precision=precision.value)
-    print(printable(str(result)))
+    _say(str(result))
     raise typer.Exit(0 if result.equal else 1)
 
 
@@ -216,7 +222,7 @@ def export(
     from lightron_core.run.exporting import export_run
 
     notes = export_run(as_path(run_dir), as_path(out_dir), dtype, adapter, trust or ())
-    print(printable("\n".join(notes)))
+    _say("\n".join(notes))
 
 
 @app.command()
@@ -247,7 +253,7 @@ def generate(
         seed=seed,
         trust_remote_code=trust_remote_code,
     )
-    print(printable(text))
+    _say(text)
 
 
 @app.command(cls=_TakesConfig)
@@ -292,6 +298,5 @@ def main() -> None:
     try:
         app()
     except (LightronError, RankFailure) as error:
-        show_cursor = "\x1b[?25h" if sys.stderr.isatty() else ""  # a dead rank may have hidden it
-        print(f"{show_cursor}error: {printable(str(error))}", file=sys.stderr)
+        print(error_line(str(error)), file=sys.stderr)
         sys.exit(error.status if isinstance(error, RankFailure) else 2)

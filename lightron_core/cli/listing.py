@@ -76,7 +76,7 @@ def show_plugins(as_json: bool) -> None:
             "follows": [f"whatever {trait}" for trait in plugin["follows"]],
             "excludes": [f"whatever {trait}" for trait in plugin["excludes"]],
         }
-        console.say(f"  {plugin['summary']}")
+        console.say(f"  {plugin['summary']}", indent=2)
         for label, items in lines.items():
             if items:
-                console.say((f"  {label:<10}", "dim"), ", ".join(items))
+                console.say((f"  {label:<10}", "dim"), ", ".join(items), indent=12)

@@ -157,8 +157,8 @@ def _why_no_target(rows: PackedRows, packing: Packing) -> str:
     if not rows.facts["examples"]:
         side = "evaluation" if packing.takes_held_out else "training"
         return (
-            f"has {examples} example(s), of which a holdout of {packing.holdout} leaves none for "
-            f"{side}."
+            f"has {counted(examples, 'example')}, of which a holdout of {packing.holdout} leaves "
+            f"none for {side}."
         )
     if rows.store.facts["targets"] and rows.facts["overlong"]:
         return f"has no target within {packing.seq_length} tokens. Raise training.seq_length."

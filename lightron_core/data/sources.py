@@ -24,6 +24,7 @@ from lightron_core.data.readers import (
 from lightron_core.data.records import Columns, Record
 from lightron_core.errors import LightronError, ReadError, first_line, nearest_path, suggest
 from lightron_core.loading.hub import Hub, is_hub_name
+from lightron_core.loading.progress_bars import without_bars
 from lightron_core.remote import RemotePath, as_path, is_url
 
 _NOT_LIBRARY = {
@@ -258,9 +259,11 @@ def read_source_file(file: Path) -> Record:
 
 def records_of(name: str, load: Callable[[Any], Any], columns: Columns) -> Iterator[Record]:
     import datasets
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        batches = load(datasets).with_format("arrow").iter(1024)
+        with without_bars(datasets.logging), disable_progress_bars():
+            batches = load(datasets).with_format("arrow").iter(1024)
         yield from read_batches(name, batches, columns)
     except LightronError:
         raise

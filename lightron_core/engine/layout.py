@@ -172,9 +172,9 @@ class Layout:
         if available % left:
             fitting = ", ".join(str(n) for n in range(1, available + 1) if available % n == 0)
             raise plugin.error(
-                f"size {size} must divide the {available} rank(s) that split rows or the sequence, "
-                f"since it adds none of its own. Sizes that work: {fitting}. For more, add a data- "
-                "or context-parallel plugin."
+                f"size {size} must divide the number of ranks that split rows or the sequence, "
+                f"which is {available}, since it adds none of its own. Sizes that work: {fitting}. "
+                "For more, add a data- or context-parallel plugin."
             )
         factors = []
         for axis in hosts:

@@ -11,6 +11,7 @@ from lightron_core.boxes import Box
 from lightron_core.checkpoint.tensor_files import SafetensorsWeights
 from lightron_core.engine.exports import LazyTensor
 from lightron_core.errors import LightronError
+from lightron_core.loading.progress_bars import without_bars
 
 
 class ConvertedWeights:
@@ -19,16 +20,17 @@ class ConvertedWeights:
     def __init__(
         self, stored: SafetensorsWeights, folder: Path, config: Any, trusted: bool
     ) -> None:
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, logging
         from transformers.core_model_loading import revert_weight_conversion
 
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder,
-            config=config,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            trust_remote_code=trusted,
-        )
+        with without_bars(logging):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                folder,
+                config=config,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                trust_remote_code=trusted,
+            )
         for kind, keys in report.items():
             if keys:
                 raise LightronError(f"model.name: its weights have {kind}: {min(keys)}.")

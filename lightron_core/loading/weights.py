@@ -17,7 +17,7 @@ from lightron_core.engine.context import Context
 from lightron_core.engine.layout import even_share
 from lightron_core.engine.ledger import Entry
 from lightron_core.engine.mesh import stable_seed
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, counted
 from lightron_core.loading.converted import ConvertedWeights
 from lightron_core.loading.hub import WEIGHT_FILES
 from lightron_core.loading.source import ModelSource
@@ -161,9 +161,9 @@ class FirstWeights:
         unused = [key for key in stored.shapes if key not in used]
         if extra := [key for key in unused if not self._is_carried(key)]:
             raise LightronError(
-                f"model.name: its weights have {len(extra)} tensor(s) that this model has no place "
-                f"for, such as {extra[0]}. They would be lost; give the config and the plugins "
-                "that they were trained with."
+                f"model.name: its weights have {counted(len(extra), 'tensor')} that this model has "
+                f"no place for, such as {extra[0]}. They would be lost; give the config and the "
+                "plugins that they were trained with."
             )
         return found, unused
 

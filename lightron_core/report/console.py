@@ -1,6 +1,6 @@
 """The console: live on a terminal, plain lines anywhere else."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,26 +8,28 @@ import rich.console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from lightron_core.errors import printable, size_in_words
+from lightron_core.errors import line_breaks, printable, size_in_words
 
 
 class Console:
     def __init__(self, silent: bool = False) -> None:
-        self._out, self._errors = (
-            rich.console.Console(quiet=silent, soft_wrap=True, highlight=False, stderr=stderr)
-            for stderr in (False, True)
-        )
+        how: dict[str, Any] = {"quiet": silent, "soft_wrap": True, "highlight": False}
+        self._out = rich.console.Console(**how)
+        self._errors = rich.console.Console(stderr=True, **how)
         self._live = self._out.is_terminal and not silent
         self._bar: Progress | None = None
 
-    def say(self, *parts: str | tuple[str, str]) -> None:
-        """Print texts, each alone or with a style. None of them is read as markup."""
-        pairs = [(part, "") if isinstance(part, str) else part for part in parts]
-        self._out.print(Text.assemble(*((printable(text), style) for text, style in pairs)))
+    def say(self, *parts: str | tuple[str, str], indent: int = 0) -> None:
+        """Print texts, each alone or with a style. None of them is read as markup.
+
+        On a terminal, long lines break between words, and go on after `indent` spaces.
+        """
+        self._out.print(_wrapped(_styled(parts), self._out, indent))
 
     def warn(self, text: str) -> None:
         console = self._out if self._bar else self._errors
-        console.print(Text.assemble(("warning: ", "yellow"), printable(text)))
+        label = "warning: "
+        console.print(_wrapped(_styled([(label, "yellow"), text]), console, len(label)))
 
     def status(self, text: str) -> None:
         """For someone who is watching; logs and pipes do without."""
@@ -37,16 +39,16 @@ class Console:
     def facts(self, rows: list[tuple[str, str]]) -> None:
         width = max(len(label) for label, _ in rows)
         for label, text in rows:
-            self.say((label.ljust(width + 2), "bold cyan"), text)
+            self.say((label.ljust(width + 2), "bold cyan"), text, indent=width + 2)
 
     def table(self, title: str, columns: list[str], rows: list[list[str]]) -> None:
-        """A line for each row, however wide, so that no word is broken."""
+        """A line for each row, however wide."""
         cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in (columns, *rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         self.say((f"\n{title}", "bold"))
         for number, row in enumerate(cells):
             line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-            self.say((line.rstrip(), "" if number else "bold"))
+            self._out.print(Text(line.rstrip(), "" if number else "bold"))
 
     @property
     def is_live(self) -> bool:
@@ -80,6 +82,18 @@ class Console:
     def tokenising(self) -> Iterator[Any]:
         with self.progress(None) as show:
             yield lambda read, size, tokens: show(read, size, f"tokenising: {tokens:,} tokens")
+
+
+def _styled(parts: Sequence[str | tuple[str, str]]) -> Text:
+    pairs = [(part, "") if isinstance(part, str) else part for part in parts]
+    return Text.assemble(*((printable(text), style) for text, style in pairs))
+
+
+def _wrapped(text: Text, console: rich.console.Console, indent: int) -> Text:
+    breaks = line_breaks(text.plain, console.width, indent) if console.is_terminal else []
+    starts = [0, *(place + 1 for place in breaks)]
+    lines = [text[start:end] for start, end in zip(starts, [*breaks, len(text)], strict=True)]
+    return Text("\n" + " " * indent).join(lines)
 
 
 def step_line(line: dict[str, Any], total_steps: int) -> str:

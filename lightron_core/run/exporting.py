@@ -19,7 +19,7 @@ from lightron_core.checkpoint.tensor_files import TypedTensor, write_safetensors
 from lightron_core.config.schema import PluginChoice
 from lightron_core.engine.exports import Export, LazyTensor
 from lightron_core.engine.stack import Stack
-from lightron_core.errors import LightronError, suggest
+from lightron_core.errors import LightronError, counted, suggest
 from lightron_core.loading.converted import unconverted
 from lightron_core.model.family import FAMILIES
 from lightron_core.model.naming import Link
@@ -108,8 +108,8 @@ def _write(checkpoint: Checkpoint, export: Export, target: Path, dtype: str) -> 
     added = {n: export.tensors.pop(n) for n in manifest["added"] if n in export.tensors}
     if added:
         notes.append(
-            f"warning: transformers has no place for {len(added)} tensor(s) such as {min(added)}, "
-            "and computes without them. They are in lightron_extras.safetensors."
+            f"warning: transformers has no place for {counted(len(added), 'tensor')} such as "
+            f"{min(added)}, and computes without them. See lightron_extras.safetensors."
         )
     config = json.loads(export.files.pop("config.json"))
     tensors = export.tensors

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from lightron_core.config import Config
 from lightron_core.data.chat.renderer import ChatRenderer
 from lightron_core.errors import LightronError, first_line
 from lightron_core.loading.hub import WEIGHT_FILES, Hub, small_files
+from lightron_core.loading.progress_bars import without_bars
 from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.model.foreign import position_limit
 from lightron_core.model.gpu import has_bf16
@@ -32,13 +34,13 @@ def generate(
     trusted: Sequence[str] = (),
 ) -> str:
     """The continuation of `prompt` or, through a chat template, the answer to it."""
-    import transformers
-
-    transformers.logging.disable_progress_bar()
+    if system and chat is False:
+        raise LightronError("--system: a system prompt needs the chat template.")
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = {}
+        template_arguments = {}
         if checkpoint := checkpoint_in(as_path(name)):
-            arguments = checkpoint.manifest["config"]["dataset"].get("chat_template_kwargs", {})
+            dataset = checkpoint.manifest["config"]["dataset"]
+            template_arguments = dataset.get("chat_template_kwargs", {})
             folder = Path(scratch) / "model"
             export_run(as_path(name), folder, trusted=trusted)
         else:
@@ -46,41 +48,14 @@ def generate(
         if not any(folder.glob("tokenizer*")):
             raise LightronError(f"{name} has no tokenizer, so it cannot read a prompt.")
         tokenizer = Tokenizer(folder, trust_remote_code).full
-        on_gpu = torch.cuda.is_available()
-        device = torch.device("cuda" if on_gpu else "cpu")
-        try:
-            config = transformers.AutoConfig.from_pretrained(
-                folder, trust_remote_code=trust_remote_code
-            )
-            has_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            loader = (
-                transformers.AutoModelForImageTextToText
-                if has_tower
-                else transformers.AutoModelForCausalLM
-            )
-            model = loader.from_pretrained(
-                folder,
-                dtype=torch.bfloat16 if has_bf16(device) else torch.float32,
-                use_safetensors=True,
-                trust_remote_code=trust_remote_code,
-                experts_implementation=None if on_gpu else "eager",
-            ).to(device)
-        except (OSError, ValueError) as error:
-            raise LightronError(f"transformers cannot load {name}: {first_line(error)}") from None
-
-        if system and chat is False:
-            raise LightronError("--system: a system prompt needs the chat template.")
         if (chat or system) and not tokenizer.chat_template:
             raise LightronError(f"{'--chat' if chat else '--system'}: {name} has no chat template.")
         if tokenizer.chat_template and chat is not False:
-            _ = ChatRenderer(tokenizer, None, {}).habits  # refuses a template that never ends
-            opening = [{"role": "system", "content": system}] if system else []
-            question = [*opening, {"role": "user", "content": prompt}]
-            ids = tokenizer.apply_chat_template(
-                question, add_generation_prompt=True, return_dict=False, **arguments
-            )
+            ids = _as_question(tokenizer, prompt, system, template_arguments)
         else:
             ids = tokenizer(prompt).input_ids or [tokenizer.eos_token_id]
+
+        model = _load_model(name, folder, trust_remote_code)
         if limit := position_limit(model.config):
             if len(ids) >= limit:
                 raise LightronError(f"the prompt has {len(ids)} tokens, but {name} reads {limit}.")
@@ -97,6 +72,37 @@ def generate(
             **({"temperature": temperature} if temperature else {}),
         )
     return str(tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True))
+
+
+def _as_question(tokenizer: Any, prompt: str, system: str | None, arguments: Any) -> list[int]:
+    _ = ChatRenderer(tokenizer, None, {}).habits  # refuses a template that never ends
+    opening = [{"role": "system", "content": system}] if system else []
+    question = [*opening, {"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_dict=False, **arguments
+    )
+
+
+def _load_model(name: str, folder: Path, trusted: bool) -> Any:
+    import transformers
+
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        loader = transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            loader = transformers.AutoModelForImageTextToText
+        with without_bars(transformers.logging):
+            return loader.from_pretrained(
+                folder,
+                dtype=torch.bfloat16 if has_bf16(device) else torch.float32,
+                use_safetensors=True,
+                trust_remote_code=trusted,
+                experts_implementation=None if on_gpu else "eager",
+            ).to(device)
+    except (OSError, ValueError) as error:
+        raise LightronError(f"transformers cannot load {name}: {first_line(error)}") from None
 
 
 def show_sample(config: Config, is_question: bool, console: Console) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightron_core.checkpoint.folder import CheckpointFolder
 from lightron_core.config import Config
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, counted
 from lightron_core.report.metrics import best_evaluation, has_evaluation
 from lightron_core.run.engine import DataFailure, Engine
 from lightron_core.run.figures import step_figures
@@ -107,8 +107,8 @@ class _Run(Engine):
         if self._skipped == config.training.max_skipped_steps:
             self._wait_for_save()
             raise LightronError(
-                f"the loss or gradient was not finite in {self._skipped} step(s) in a row, up to "
-                f"step {self.step}. {self._what_is_saved()} Try a lower learning_rate."
+                f"the loss or gradient was not finite in {counted(self._skipped, 'step')} in a "
+                f"row, up to step {self.step}. {self._what_is_saved()} Try a lower learning_rate."
             )
         self._save_is_due |= last or totals.stop or self.step % config.checkpoint.interval == 0
         # A skipped step changed no weight, but the weights may be why it was skipped. So a

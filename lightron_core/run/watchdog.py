@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch.distributed as dist
 
-from lightron_core.errors import LightronError, first_line, printable
+from lightron_core.errors import LightronError, error_line, first_line
 
 if TYPE_CHECKING:
     from lightron_core.engine.context import Context
@@ -108,8 +108,9 @@ class Watchdog:
             sys.stdout.flush()
         with suppress(OSError, dist.DistError):
             if first and not self._quiet:
-                show_cursor = "\x1b[?25h\n" if sys.stderr.isatty() else ""
-                print(f"{show_cursor}error: {printable(message)}", file=sys.stderr, flush=True)
+                if sys.stderr.isatty():
+                    print(file=sys.stderr)  # past the progress bar
+                print(error_line(message), file=sys.stderr, flush=True)
             if first:
                 self._store.set("failure/shown", "")
             else:  # once this rank is gone, the launcher kills the others

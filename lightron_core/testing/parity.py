@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightron_core.config import Config
 from lightron_core.errors import LightronError
+from lightron_core.loading.progress_bars import without_bars
 from lightron_core.loading.source import resolve_model
 from lightron_core.model.foreign import StayInFp64
 from lightron_core.model.routing import MixtureOfExperts
@@ -35,7 +36,8 @@ def assert_equal_to_transformers(config: Config) -> None:
     export_run(config.output_dir, folder, "float64")
     kind = "AutoModelForImageTextToText" if source.is_wrapper else "AutoModelForCausalLM"
     how = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    theirs = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float64, **how)
+    with without_bars(transformers.logging):
+        theirs = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float64, **how)
     theirs.double()  # it keeps some parameters in fp32
     for ids, ours in zip(map(torch.tensor, documents), logprobs, strict=True):
         with StayInFp64():

@@ -12,7 +12,7 @@ from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.layout import Layout
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import declare_layout
-from lightron_core.errors import LightronError, suggest
+from lightron_core.errors import LightronError, counted, suggest
 from lightron_core.loading.source import resolve_model
 from lightron_core.run.capacity import check_rank_count
 from lightron_core.run.preflight import dry_run
@@ -125,7 +125,7 @@ def _prepare(
     check_rank_count(ranks)
     ctx = dry_run(config, source, ranks).ctx
     notes.append(
-        f"Comparing {ctx.mesh.layout.describe()} on {ranks} rank(s) with one process, in "
+        f"Comparing {ctx.mesh.layout.describe()} on {counted(ranks, 'rank')} with one process, in "
         f"{precision}."
     )
 
@@ -195,5 +195,5 @@ def _narrow_down(judge: Judge, config: Config, ranks: int, verdict: Verdict) -> 
     verdict.smallest_stack = _names(config)
     verdict.failure = (
         f"NOT equal to one process. The smallest stack that fails is "
-        f"[{', '.join(verdict.smallest_stack)}] on {ranks} rank(s): {failure}"
+        f"[{', '.join(verdict.smallest_stack)}] on {counted(ranks, 'rank')}: {failure}"
     )

@@ -147,8 +147,8 @@ class PipelineParallel(Plugin):
                 idle_share(plans, len(self._chunks))
             except (LightronError, TypeError) as error:
                 raise self.error(
-                    f"the schedule {self.options.schedule} fails for {micro_batches} "
-                    f"micro-batch(es): {error}."
+                    f"the schedule {self.options.schedule} fails when the number of "
+                    f"micro-batches is {micro_batches}: {error}."
                 ) from None
             self._plans[micro_batches] = plans
         return self._plans[micro_batches]

@@ -169,4 +169,4 @@ def test_all_seven_on_64_ranks(tmp_path, transport):
         stack(transport + ALL_SEVEN),
         training={"hang_timeout": 900, "global_batch_size": 13},
     )
-    assert "on 64 rank(s)" in str(assert_equal_to_one_process(config, 64))
+    assert "on 64 ranks" in str(assert_equal_to_one_process(config, 64))

@@ -167,7 +167,7 @@ def test_a_step_that_is_not_finite_is_skipped_on_all_ranks(tmp_path):
     ]
     assert checkpoints(config) == ["step-1", "step-4"]
     strict = config.changed(output_dir=tmp_path / "strict", training={"max_skipped_steps": 2})
-    with pytest.raises(LightronError, match=r"not finite in 2 step\(s\) in a row"):
+    with pytest.raises(LightronError, match=r"not finite in 2 steps in a row"):
         train(strict, 2)
     assert checkpoints(strict) == ["step-1"]
 

@@ -20,6 +20,7 @@ from lightron_core.data.sources import Found, read_source_file, records_of
 from lightron_core.data.token_files import TokenFile
 from lightron_core.data.values import error_at
 from lightron_core.errors import LightronError, ReadError, first_line
+from lightron_core.loading.progress_bars import without_bars
 from lightron_core.remote import retried
 
 _BLOCK = 512 << 10  # bytes of JSON lines in a shard
@@ -93,9 +94,10 @@ class Shards:
         split = self._options.split or "train"
         how = {"split": split, "revision": found.commit, "streaming": True}
         try:
-            whole = retried(
-                lambda: datasets.load_dataset(name, subset, **how), _is_connection_error
-            )
+            with without_bars(datasets.logging):
+                whole = retried(
+                    lambda: datasets.load_dataset(name, subset, **how), _is_connection_error
+                )
         except Exception as error:  # datasets and the hub's client raise many kinds
             raise LightronError(f"{name}: cannot be loaded: {first_line(error)}") from None
         count, columns = whole.num_shards, self._reading.columns
