@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import transformers
 import yaml
@@ -47,6 +48,17 @@ def stack(text):
     return [
         {w[0]: {"size": int(w[1])}} if w and len(w) == 2 else i
         for i, w in zip(items, words, strict=True)
+    ]
+
+
+def quick_only(cases, *quick):
+    """The cases for `parametrize`. All are marked slow but those at the indices `quick`."""
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=[] if index in quick else pytest.mark.slow,
+        )
+        for index, case in enumerate(cases)
     ]
 
 

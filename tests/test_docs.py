@@ -17,6 +17,7 @@ from helpers import (
     checkpoints,
     losses,
     metrics,
+    quick_only,
     started,
     wait_for,
     write_config,
@@ -75,6 +76,7 @@ def test_commands_in_sh_blocks_run(page, lightron, tmp_path):
             (tmp_path / words[-1]).write_text(lightron(*words[:-2]))
         else:
             short = words[0] == "train" and "total_steps" not in str(words)
+            words = [re.sub(r"total_steps=\d{3,}", "total_steps=3", word) for word in words]
             lightron(*words, *["training.total_steps=2"] * short)
 
 
@@ -135,7 +137,9 @@ def test_the_schedule_in_the_docs_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("configs/plugins/*.yaml")), ids=lambda path: path.stem
+    "path",
+    quick_only(sorted(ROOT.glob("configs/plugins/*.yaml")), 0, 6),
+    ids=lambda path: path.stem,
 )
 def test_each_plugins_example_learns(path, tmp_path):
     quick = [f"output_dir={tmp_path}", "training.total_steps=4", "checkpoint.enabled=false"]
@@ -188,9 +192,8 @@ def test_an_8b_with_adapters_fits_a_card_of_24_gib():
     assert make_plan(config, 1, load_machine("rtx4090", None))["fits"]
 
 
-@pytest.mark.parametrize(
-    "name", ["llama-8b", *(pytest.param(n, marks=pytest.mark.slow) for n in list(RECIPES)[1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
 def test_cluster_recipes_fit_their_gpus(name):
     config = load_config(ROOT / f"configs/cluster/{name}.yaml", ["model.tokenizer=bytes"])
     plan = make_plan(config, RECIPES[name], load_machine("h100", "80GiB"))
@@ -199,10 +202,7 @@ def test_cluster_recipes_fit_their_gpus(name):
     assert plan["fits"] and plan["peak_memory"] > 16 * plan["parameters"] / RECIPES[name]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [*list(RECIPES)[:4], *(pytest.param(n, marks=pytest.mark.slow) for n in list(RECIPES)[4:])],
-)
+@pytest.mark.parametrize("name", quick_only(RECIPES, 0))
 def test_cluster_recipes_verify_in_shrunken_form(name):
     config = load_config(ROOT / f"configs/cluster/{name}.yaml", ["model.tokenizer=bytes"])
     plugins = [

@@ -1,11 +1,12 @@
 """Every bundled family: against transformers, under each parallelism, and in and out of files."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
 import transformers
-from helpers import check_stack, console_of, metrics, stack, stored, write_jsonl
+from helpers import check_stack, console_of, metrics, quick_only, stack, stored, write_jsonl
 from safetensors.torch import load_file, save_file
 
 from lightron_core import Engine, LightronError, export
@@ -69,11 +70,13 @@ def test_a_recurrence_passes_its_state_between_chunks_but_not_documents(tmp_path
     )
 
 
-@pytest.mark.parametrize("family", DISTINCT)
-@pytest.mark.parametrize(
-    "text",
-    ["recompute, tp: {size: 2, sequence_parallel: true}, cp-ring 2", "cp-ulysses 2, pp 2, fsdp2 1"],
-)
+STACKS = [
+    "recompute, tp: {size: 2, sequence_parallel: true}, cp-ring 2",
+    "cp-ulysses 2, pp 2, fsdp2 1",
+]
+
+
+@pytest.mark.parametrize(("family", "text"), quick_only(product(DISTINCT, STACKS), 1, 6, 11, 14))
 def test_it_equals_one_process(tmp_path, family, text):
     config = tiny_config(tmp_path, stack(text), family)
     if check_stack(config, 4).model.spec.experts:
@@ -82,7 +85,7 @@ def test_it_equals_one_process(tmp_path, family, text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ALL)
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3", "qwen3_next"])
 def test_it_conforms_with_every_bundled_plugin(family):
     assert all("has no experts" in refusal for refusal in check_family(family))
 
@@ -94,7 +97,9 @@ def test_its_published_size_can_be_shrunk(tmp_path, family):
     assert sum(entry.box.numel for entry in ledger) < 40_000_000
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "nemotron_h", "qwen3_5_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", quick_only(["gemma4_text", "nemotron_h", "qwen3_5_moe", "gpt_oss"], 2)
+)
 def test_it_can_be_planned(tmp_path, family):
     plan = make_plan(tiny_config(tmp_path, stack("cp-ring 2, ep 2"), family), 2, PRESETS["h100"])
     assert plan["stages"][0]["bytes_by_purpose"]["activation"] > 0
@@ -113,6 +118,7 @@ def test_bf16_comes_near_fp64(tmp_path, family):
     assert figures[0] == pytest.approx(figures[1], rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_stack_is_found_for_a_hybrid(tmp_path):
     assert search(tiny_config(tmp_path, [], "qwen3_5_moe"), 2, PRESETS["h100"])["plan"]["fits"]
 

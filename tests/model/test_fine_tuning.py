@@ -6,7 +6,16 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import GPT2, check_stack, load_reference, save_reference, stack, stored, write_jsonl
+from helpers import (
+    GPT2,
+    check_stack,
+    load_reference,
+    quick_only,
+    save_reference,
+    stack,
+    stored,
+    write_jsonl,
+)
 
 from lightron_core import Engine, LightronError, export
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
@@ -29,7 +38,7 @@ def pretrained(folder, values):
     return {"name": str(folder / "start"), "config": {}}
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("family", quick_only(["gpt_oss", "qwen3_next"], 0))
 def test_adapters_everywhere_equal_one_process(tmp_path, family):
     lora = {
         "lora": {"targets": ["all-linear", "lm_head"], "full": ["input_layernorm"], "dropout": 0.1}

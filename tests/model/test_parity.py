@@ -85,6 +85,7 @@ def test_a_foreign_model_starts_as_transformers_would_start_it(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_real_gpt2_has_transformers_loss(tmp_path, hub_model):
     folder = hub_model("openai-community/gpt2", weights=True)
     quiet = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)

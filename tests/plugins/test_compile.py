@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch._inductor.metrics
-from helpers import metrics, split_backward, stack
+from helpers import metrics, quick_only, split_backward, stack
 
 from lightron_core import Plugin, hookimpl
 from lightron_core.model.family import FAMILIES
@@ -11,10 +11,6 @@ from lightron_core.testing import assert_equal_to_one_process, run_ranks, tiny_c
 TRACED = "compile: {backend: aot_eager}"
 SEQUENCE_PARALLEL = "tp: {size: 2, sequence_parallel: true}"
 COUNTER = f"{__file__}:CountsGraphs"
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 class CountsGraphs(Plugin):
@@ -28,16 +24,17 @@ class CountsGraphs(Plugin):
         return done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "family"),
     [
         (f"recompute, {TRACED}, fsdp2 2", "llama"),
-        slow(f"{TRACED}, cp-ulysses 2, pp: {{size: 2, schedule: zero-bubble}}", "llama"),
-        slow(f"{SEQUENCE_PARALLEL}, ep 2, fsdp2 2, {TRACED}", "qwen3_moe"),
-        slow(f"lora, {TRACED}, tp 2, cp-ring 2, ddp 2", "qwen2"),
-        slow(f"recompute: {{mode: selective}}, {TRACED}, ddp 2", "mixtral"),
-        slow("compile, tp 2", "olmo2"),
-        slow("compile, pp: {size: 2, schedule: zero-bubble}", "gpt_oss"),
+        (f"{TRACED}, cp-ulysses 2, pp: {{size: 2, schedule: zero-bubble}}", "llama"),
+        (f"{SEQUENCE_PARALLEL}, ep 2, fsdp2 2, {TRACED}", "qwen3_moe"),
+        (f"lora, {TRACED}, tp 2, cp-ring 2, ddp 2", "qwen2"),
+        (f"recompute: {{mode: selective}}, {TRACED}, ddp 2", "mixtral"),
+        ("compile, tp 2", "olmo2"),
+        ("compile, pp: {size: 2, schedule: zero-bubble}", "gpt_oss"),
     ],
 )
 def test_it_composes(tmp_path, text, family):
@@ -46,11 +43,14 @@ def test_it_composes(tmp_path, text, family):
 
 @pytest.mark.parametrize(
     ("text", "family"),
-    [
-        (f"{SEQUENCE_PARALLEL}, ep 1, {TRACED}", "mixtral"),
-        slow(f"lora, recompute, {TRACED}, cp-ring 2, ep 2, fsdp2 1", "mixtral"),
-        slow(f"{TRACED}, cp-ulysses 2, ddp 1", "llama"),
-    ],
+    quick_only(
+        [
+            (f"{SEQUENCE_PARALLEL}, ep 1, {TRACED}", "mixtral"),
+            (f"lora, recompute, {TRACED}, cp-ring 2, ep 2, fsdp2 1", "mixtral"),
+            (f"{TRACED}, cp-ulysses 2, ddp 1", "llama"),
+        ],
+        0,
+    ),
 )
 def test_all_layers_share_one_graph_whatever_the_lengths_and_documents(tmp_path, text, family):
     training = {"global_batch_size": 4, "total_steps": 8, "seq_length": 30}
@@ -75,6 +75,7 @@ def test_no_family_breaks_the_graph_or_changes_its_gradients(tmp_path, family):
         assert metrics(compiled)[-1][key] == pytest.approx(metrics(plain)[-1][key], rel=1e-9)
 
 
+@pytest.mark.slow
 def test_inductors_one_graph_still_postpones_weight_gradients(tmp_path):
     config = tiny_config(tmp_path, ["compile", COUNTER], "llama")
     assert run_ranks(split_and_count, 1, config) == [([0, 1], 1)]

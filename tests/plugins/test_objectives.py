@@ -2,6 +2,7 @@
 
 import math
 import runpy
+from itertools import product
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from helpers import (
     ROOT,
     load_reference,
     metrics,
+    quick_only,
     save_reference,
     stack,
     stored,
@@ -138,14 +140,13 @@ def test_the_clipped_surrogate(tmp_path, models, old):
     assert_agrees(figures, model, loss, 0.1 * (gap.exp() - gap - 1).mean())
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(
-    "text",
-    [
-        "tp: {size: 2, sequence_parallel: true}, cp-ring 2, ep 2",
-        "lora, recompute, pp: {size: 2, schedule: zero-bubble}, fsdp2 2",
-    ],
-)
+STACKS = [
+    "tp: {size: 2, sequence_parallel: true}, cp-ring 2, ep 2",
+    "lora, recompute, pp: {size: 2, schedule: zero-bubble}, fsdp2 2",
+]
+
+
+@pytest.mark.parametrize(("name", "text"), quick_only(product(NAMES, STACKS), 0, 2, 4, 7))
 def test_it_equals_one_process(tmp_path, models, name, text):
     assert_equal_to_one_process(tiny_config(tmp_path, stack(text), objective=choice(name, models)))
 
@@ -188,6 +189,7 @@ def test_with_parameters_trained_in_full_the_reference_is_a_copy(tmp_path):
     assert not tensors["weights/model.norm.weight"].eq(1).any()
 
 
+@pytest.mark.slow
 def test_plan_counts_a_reference_unless_it_is_the_base_of_adapters(tmp_path):
     def weights(plugins, objective):
         plan = make_plan(tiny_config(tmp_path, plugins, objective=objective), 1, PRESETS["h100"])

@@ -1,9 +1,9 @@
 """The law: any stack, on real processes, computes what one process does."""
 
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
-from helpers import ALL_SEVEN, SEVEN, stack
+from helpers import ALL_SEVEN, SEVEN, quick_only, stack
 
 from lightron_core.testing import assert_equal_to_one_process, check_plugin, tiny_config
 
@@ -24,36 +24,47 @@ def verify(folder, text, family="qwen3_moe", precision="fp64", **changes):
     return assert_equal_to_one_process(config, precision=precision)
 
 
-@pytest.mark.parametrize("name", [*SEVEN, "lora", "recompute"])
+@pytest.mark.parametrize("name", quick_only([*SEVEN, "lora", "recompute"], 3, 5))
 def test_conformance_alone(name):
     assert check_plugin({name: {"size": 2}} if name in SEVEN else name, companions=[]) == []
 
 
 @pytest.mark.parametrize(
     "choice",
-    ["shm", "ring-collectives", "trace", pytest.param(TRACED, marks=pytest.mark.slow)],
+    quick_only(["shm", "ring-collectives", "trace", TRACED], 0),
     ids=str,
 )
 def test_conformance_of_what_has_no_ranks_of_its_own(choice):
     assert check_plugin(choice, companions=stack("fsdp2 2")) == []
 
 
-@pytest.mark.parametrize("pair", list(combinations(SEVEN, 2)), ids="+".join)
-def test_every_pair(tmp_path, pair):
+@pytest.mark.parametrize(("first", "second"), quick_only(combinations(SEVEN, 2), *range(0, 21, 3)))
+def test_every_pair(tmp_path, first, second):
+    pair = first, second
     needs_tokens = set(pair) <= {"ep", "tp", "pp"} and "ep" in pair
     verdict = verify(tmp_path, ", ".join(f"{name} 2" for name in [*pair, *["ddp"] * needs_tokens]))
     assert max(verdict.errors.values()) < 1e-9
 
 
 @pytest.mark.parametrize(
-    "text", ["ddp 2", "fsdp2 2", "tp 2", "tp 2, fsdp2 2", "cp-ring 2, ep 2, pp 2", "fsdp2 2, ddp 2"]
+    "text",
+    quick_only(
+        ["ddp 2", "fsdp2 2", "tp 2", "tp 2, fsdp2 2", "cp-ring 2, ep 2, pp 2", "fsdp2 2, ddp 2"],
+        0,
+        3,
+        4,
+    ),
 )
 def test_within_rounding_in_fp32(tmp_path, text):
     assert 0 < max(verify(tmp_path, text, precision="fp32").errors.values()) < 1e-4
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("fsdp2", ["fsdp2 2", "fsdp2: {size: 2, reshard_after_backward: false}"])
+SHARDINGS = ["fsdp2 2", "fsdp2: {size: 2, reshard_after_backward: false}"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "fsdp2"), quick_only(product(SCHEDULES, SHARDINGS), 4, 6, 9, 10)
+)
 def test_every_schedule_with_fsdp2(tmp_path, schedule, fsdp2):
     tied = {"tie_word_embeddings": ":" in fsdp2}
     verify(
@@ -64,7 +75,7 @@ def test_every_schedule_with_fsdp2(tmp_path, schedule, fsdp2):
     )
 
 
-@pytest.mark.parametrize("name", SEVEN)
+@pytest.mark.parametrize("name", quick_only(SEVEN, 0, 5))
 def test_lora_with_each_of_the_seven(tmp_path, name):
     lora = "lora: {rank: 3, targets: [q_proj, v_proj, o_proj, up_proj, down_proj]}"
     verify(tmp_path, f"{lora}, {name} 2" + ", fsdp2 2" * (name == "ep"))
@@ -129,7 +140,7 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize("case", AWKWARD)
+@pytest.mark.parametrize("case", quick_only(AWKWARD, 0, 1, 3, 5, 7, 9, 12, 15, 16))
 def test_awkward_cases(tmp_path, case):
     text, family, model = AWKWARD[case]
     verify(tmp_path, text, family, model_config=model)
@@ -150,12 +161,16 @@ def test_mesh_order_and_a_router_bias(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    [
-        "tp 2, cp-ulysses 2, ep 2, ddp: {size: 2, bucket_mib: 0.01}",
-        "cp-ring 3, fsdp2 2",
-        "tp 2, pp: {size: 2, schedule: interleaved}",
-        "pp: {size: 3, schedule: zero-bubble}, ddp 2",
-    ],
+    quick_only(
+        [
+            "tp 2, cp-ulysses 2, ep 2, ddp: {size: 2, bucket_mib: 0.01}",
+            "cp-ring 3, fsdp2 2",
+            "tp 2, pp: {size: 2, schedule: interleaved}",
+            "pp: {size: 3, schedule: zero-bubble}, ddp 2",
+        ],
+        0,
+        3,
+    ),
 )
 def test_under_nccls_rules(tmp_path, text):
     verify(tmp_path, f"planted:NcclRules, {text}")

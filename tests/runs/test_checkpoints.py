@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from helpers import ROOT, checkpoints, fault, losses, metrics, stack, stored
+from helpers import ROOT, checkpoints, fault, losses, metrics, quick_only, stack, stored
 
 from lightron_core import LightronError, Plugin, hookimpl, load_config
 from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, describe_file
@@ -190,7 +190,7 @@ def test_another_model_is_refused_but_a_run_can_lend_its_weights(config, tmp_pat
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("within", ["", "checkpoints/step-3"])
+@pytest.mark.parametrize("within", quick_only(["", "checkpoints/step-3"], 0))
 def test_a_run_resumes_after_the_one_it_began_from_has_moved_on(config, tmp_path, within):
     lent = {"name": str(config.output_dir / within), "config": {}}
     unbroken, resumed = (config.changed(output_dir=tmp_path / name, model=lent) for name in "ab")

@@ -111,6 +111,7 @@ def test_a_script_runs_under_torchrun(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_commands_run_from_a_script_without_a_main_guard(tmp_path):
     config = tiny_config(tmp_path, stack("ddp 2"), eval={"holdout": 0.1})
     (script := tmp_path / "script.py").write_text(

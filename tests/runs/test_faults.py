@@ -21,6 +21,7 @@ from helpers import (
     kill_tree,
     losses,
     metrics,
+    quick_only,
     run,
     stack,
     started,
@@ -44,18 +45,24 @@ def test_signals_but_a_second_ctrl_c_finish_the_step_and_save(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "kind", "message"),
-    [
-        ("ddp", "stop-twice", "interrupted"),
-        ("pp", "raise", r"(?s)^rank 1 failed:.*ZeroDivisionError: the planted error"),
-        ("shm, fsdp2", "kill", "^rank 1 was ended by SIGKILL"),
-        (
-            "tp",
-            "sleep",
-            r"(?s)rank 0, 2 waits in all_reduce on tp \(activation\).*rank 1 never came: it "
-            r"is in strike",
-        ),
-        ("shm, ddp", "freeze", "rank 1 never came: it does not answer"),
-    ],
+    quick_only(
+        [
+            ("ddp", "stop-twice", "interrupted"),
+            ("pp", "raise", r"(?s)^rank 1 failed:.*ZeroDivisionError: the planted error"),
+            ("shm, fsdp2", "kill", "^rank 1 was ended by SIGKILL"),
+            (
+                "tp",
+                "sleep",
+                r"(?s)rank 0, 2 waits in all_reduce on tp \(activation\).*rank 1 never came: it "
+                r"is in strike",
+            ),
+            ("shm, ddp", "freeze", "rank 1 never came: it does not answer"),
+        ],
+        0,
+        1,
+        2,
+        3,
+    ),
 )
 def test_one_ranks_fault_ends_all_with_its_own_message(tmp_path, text, kind, message):
     timeout = {"hang_timeout": 5} if kind in ("sleep", "freeze") else {}
@@ -151,6 +158,7 @@ def train_on_a_slow_disk(world, config, seconds_a_piece):
     return loop.train(world, config)
 
 
+@pytest.mark.slow
 def test_a_stuck_save_is_a_hang_and_a_slow_one_is_not(tmp_path):
     config = tiny_config(tmp_path, ["ddp"], "llama", training={"hang_timeout": 5})
     with pytest.raises(RankFailure, match="rank 1 is saving a checkpoint: it is in write_slowly"):
@@ -209,7 +217,7 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("sent", quick_only([signal.SIGINT, signal.SIGTERM, signal.SIGKILL], 0))
 def test_the_launcher_leaves_no_process_and_no_shared_memory(tmp_path, sent):
     config = tiny_config(
         tmp_path, stack("shm, ddp"), training={"total_steps": 10**6}, checkpoint={"interval": 10**6}
@@ -230,6 +238,7 @@ def test_the_launcher_leaves_no_process_and_no_shared_memory(tmp_path, sent):
         assert checkpoints(config) == [f"step-{len(metrics(config))}"]
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_and_carries_on(tmp_path):
     plugins = ["fsdp2", fault("kill", 4, once=str(tmp_path / "killed"))]
     config = tiny_config(tmp_path, plugins, checkpoint={"interval": 2, "background": False})
@@ -246,6 +255,7 @@ def test_torchrun_restarts_and_carries_on(tmp_path):
     assert losses(config) == losses(unbroken)
 
 
+@pytest.mark.slow
 def test_a_mistake_under_torchrun_is_shown_once(tmp_path):
     path = write_config(tiny_config(tmp_path, stack("tp 3")), tmp_path / "c.yaml")
     assert "\\x1b[2J" in run(sys.executable, *RUNNER, "\x1b[2J").stderr
@@ -254,6 +264,7 @@ def test_a_mistake_under_torchrun_is_shown_once(tmp_path):
     assert "lightron_core/" not in result.stderr
 
 
+@pytest.mark.slow
 def test_two_nodes_with_their_own_caches_survive_the_loss_of_one(tmp_path):
     config = tiny_config(
         tmp_path, ["fsdp2"], "llama", training={"total_steps": 100}, checkpoint={"interval": 5}

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 import yaml
-from helpers import LIGHTRON, TORCHRUN, run, save_reference, write_config
+from helpers import LIGHTRON, TORCHRUN, quick_only, run, save_reference, write_config
 
 from lightron_core import LightronError
 from lightron_core.run import loop, network
@@ -19,16 +19,25 @@ from lightron_core.testing import run_ranks, tiny_config, train
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [
-        (["model.config.vocab_size=10000000000"], "model: its weights, gradients and optimizer"),
-        (["model.config.num_hidden_layers=100000000"], "num_hidden_layers: found 100,000,000"),
-        (["training.global_batch_size=10000000000", "plugins=[pp]"], "global_batch_size: 10,000"),
-        (
-            [f"training.{key}_batch_size=600000" for key in ("global", "micro")],
-            "training.micro_batch_size: 600,000 rows",
-        ),
-        (["--ranks", "100000", "plugins=[ddp]"], "100,000 ranks are too many"),
-    ],
+    quick_only(
+        [
+            (
+                ["model.config.vocab_size=10000000000"],
+                "model: its weights, gradients and optimizer",
+            ),
+            (["model.config.num_hidden_layers=100000000"], "num_hidden_layers: found 100,000,000"),
+            (
+                ["training.global_batch_size=10000000000", "plugins=[pp]"],
+                "global_batch_size: 10,000",
+            ),
+            (
+                [f"training.{key}_batch_size=600000" for key in ("global", "micro")],
+                "training.micro_batch_size: 600,000 rows",
+            ),
+            (["--ranks", "100000", "plugins=[ddp]"], "100,000 ranks are too many"),
+        ],
+        2,
+    ),
 )
 def test_what_cannot_fit_is_refused_within_a_cap(tmp_path, words, message):
     path = write_config(tiny_config(tmp_path, [], "llama"), tmp_path / "c.yaml")
@@ -60,6 +69,7 @@ def test_loopback_is_no_route():
     assert network._route("127.0.1.1") == network._route("") == ("", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "expected"), [({}, b"False"), ({"OMP_NUM_THREADS": "1"}, b"True")]
 )

@@ -15,6 +15,7 @@ from helpers import (
     console_of,
     fault,
     metrics,
+    quick_only,
     started,
     wait_for,
     write_config,
@@ -41,7 +42,7 @@ def endless(folder, **training):
     return config, (LIGHTRON, "train", write_config(config, folder / "c.yaml"), "--ranks", 2)
 
 
-@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("sent", quick_only([signal.SIGTERM, signal.SIGHUP], 1))
 def test_a_pause_a_closed_pipe_and_a_signal_to_every_process(tmp_path, sent):
     config, command = endless(tmp_path, hang_timeout=6)
     with started(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
@@ -60,6 +61,7 @@ def test_a_pause_a_closed_pipe_and_a_signal_to_every_process(tmp_path, sent):
     assert checkpoints(config) == [f"step-{len(metrics(config))}"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["full disk", "full pipe"])
 def test_output_that_takes_nothing_does_not_stop_training(tmp_path, kind):
     config, command = endless(tmp_path, total_steps=3)

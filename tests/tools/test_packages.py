@@ -13,6 +13,7 @@ from lightron_core.checkpoint.storage import WEIGHTS
 from lightron_core.cli.listing import describe_plugins
 from lightron_core.cli.scaffold import write_plugin
 from lightron_core.testing import (
+    assert_equal_to_one_process,
     check_family,
     check_objective,
     check_optimizer,
@@ -62,17 +63,9 @@ def installed(site, monkeypatch):
     return site
 
 
-@pytest.mark.parametrize(
-    ("name", "companions"),
-    [
-        ("allgather-cp", "tp 2, cp-ulysses 2, ep 2, fsdp2 2"),
-        ("zero1", "ep 2, pp 2, ddp 2"),
-        ("compress", "fsdp2 2, ddp 2"),
-        ("diloco", "fsdp2 2"),
-    ],
-)
-def test_the_examples_conform(installed, name, companions):
-    assert check_plugin({name: EXAMPLES[name]}, stack(companions)) == []
+@pytest.mark.parametrize("text", ["allgather-cp 2, fsdp2 2", "zero1 2"])
+def test_the_examples_equal_one_process(installed, tmp_path, text):
+    assert_equal_to_one_process(tiny_config(tmp_path, stack(text)))
 
 
 @pytest.mark.slow
@@ -85,9 +78,9 @@ def test_the_examples_conform_with_every_bundled_plugin(installed, name):
     )
 
 
-@pytest.mark.parametrize(("check", "name"), OTHER_KINDS)
-def test_the_examples_of_other_kinds_conform(installed, check, name):
-    assert check(name, stack("tp 2, cp-ring 2")) == []
+def test_the_examples_of_other_kinds_work_together(installed, tmp_path):
+    kinds = {"objective": "label-smoothing", "optimizer": "ademamix"}
+    assert_equal_to_one_process(tiny_config(tmp_path, stack("tp 2"), "exaone4", **kinds))
 
 
 @pytest.mark.slow
@@ -103,6 +96,7 @@ def test_a_new_family_objective_and_optimizer_work_together(installed, tmp_path)
     assert all(listed[f"my-{kind}"] == kind for kind in ("family", "objective", "optimizer"))
 
 
+@pytest.mark.slow
 def test_replicas_that_differ_resume_bit_for_bit_and_are_merged_elsewhere(installed, tmp_path):
     plugins = [{"diloco": {"size": 2, "every": 3}}]
     unbroken, resumed = (tiny_config(tmp_path / name, plugins) for name in "ab")

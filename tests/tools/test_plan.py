@@ -1,5 +1,5 @@
 import pytest
-from helpers import ROOT, metrics, stack, stored
+from helpers import ROOT, metrics, quick_only, stack, stored
 
 from lightron_core import LightronError, Step, load_config
 from lightron_core.plan import rehearsal
@@ -14,14 +14,18 @@ BF16 = {"precision": "bf16"}
 
 @pytest.mark.parametrize(
     ("text", "ranks", "rows"),
-    [
-        ("tp: {size: 2, sequence_parallel: true}, fsdp2", 4, 29),
-        ("tp 2, pp: {size: 2, schedule: interleaved}", 4, 7),
-        ("pp: {size: 2, schedule: zero-bubble}, fsdp2", 4, 29),
-        ("pp: {schedule: 'planted:backwards_in_reverse'}", 2, 13),
-        ("recompute, cp-ulysses 2, cp-ring 2", 4, 3),
-        ("planted:MissingSum 2", 2, 7),
-    ],
+    quick_only(
+        [
+            ("tp: {size: 2, sequence_parallel: true}, fsdp2", 4, 29),
+            ("tp 2, pp: {size: 2, schedule: interleaved}", 4, 7),
+            ("pp: {size: 2, schedule: zero-bubble}, fsdp2", 4, 29),
+            ("pp: {schedule: 'planted:backwards_in_reverse'}", 2, 13),
+            ("recompute, cp-ulysses 2, cp-ring 2", 4, 3),
+            ("planted:MissingSum 2", 2, 7),
+        ],
+        0,
+        1,
+    ),
 )
 def test_planned_traffic_is_what_trace_counts(tmp_path, text, ranks, rows):
     changes = {
@@ -36,7 +40,9 @@ def test_planned_traffic_is_what_trace_counts(tmp_path, text, ranks, rows):
     assert planned["bytes_by_purpose"] == counted["bytes_by_purpose"]
 
 
-@pytest.mark.parametrize("text", ["fsdp2", "pp: {schedule: gpipe}", "pp: {schedule: zero-bubble}"])
+@pytest.mark.parametrize(
+    "text", quick_only(["fsdp2", "pp: {schedule: gpipe}", "pp: {schedule: zero-bubble}"], 2)
+)
 def test_replaying_micro_batches_gives_the_peak_of_running_them(tmp_path, monkeypatch, text):
     config = tiny_config(tmp_path, stack(text), "llama", training={"global_batch_size": 20})
     abridged = make_plan(config, 2, H100)["stages"]
@@ -70,6 +76,7 @@ def test_state_mesh_and_idle_share(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_options_that_save_memory_do(tmp_path):
     def peak(text, **training):
         model = {"num_hidden_layers": 6, "hidden_size": 240, "intermediate_size": 512}
