@@ -138,6 +138,9 @@ def test_the_clipped_surrogate(tmp_path, models, old):
     gap = logprobs_of(load_reference(models[0]), IDS) - own
     loss = -torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
     assert_agrees(figures, model, loss, 0.1 * (gap.exp() - gap - 1).mean())
+    gains_nothing = torch.where(advantage > 0, ratio > 1.2, ratio < 0.8)
+    assert figures["clipped_share"] == pytest.approx(gains_nothing.double().mean().item())
+    assert gains_nothing.any() == bool(old)
 
 
 STACKS = [

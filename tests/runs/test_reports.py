@@ -1,6 +1,7 @@
 """What a run tells, and options whose effect shows there."""
 
 import json
+import math
 import os
 import sys
 import threading
@@ -8,9 +9,9 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from helpers import console_of, losses, metrics, run, stack, stored
+from helpers import console_of, losses, metrics, run, stack, stored, write_jsonl
 
-from lightron_core import Plugin, hookimpl
+from lightron_core import Engine, Plugin, hookimpl
 from lightron_core.report import trackers
 from lightron_core.run import loop
 from lightron_core.testing import make_trainer, run_ranks, tiny_config, train
@@ -50,6 +51,24 @@ def test_console_metrics_curve_and_trace(tmp_path):
     ) and "all_reduce on ddp (gradient)" in names
     curves = ElementTree.parse(config.output_dir / "loss.svg").findall("{*}polyline")
     assert [len(curve.get("points").split()) for curve in curves] == [5, 2]
+
+
+def test_the_speed_counts_all_tokens_and_the_perplexity_all_targets(tmp_path):
+    examples = [
+        {"input_ids": list(range(n)), "labels": [-100] * 2 + list(range(2, n))}
+        for n in (3, 4, 20, 9, 15)
+    ]
+    name = write_jsonl(tmp_path / "five.jsonl", examples)
+    data = {"name": name, "packing": "none", "shuffle": False}
+    config = tiny_config(
+        tmp_path, [], "llama", dataset=data, eval={"name": name}, training={"global_batch_size": 2}
+    )
+    with Engine(config) as engine:
+        loss = -float(torch.cat(engine.logprobs(examples)).mean())
+        evaluation, step = engine.evaluate(), engine.train_step()
+    assert evaluation["eval_loss"] == pytest.approx(loss, rel=1e-12)
+    assert evaluation["eval_perplexity"] == pytest.approx(math.exp(loss))
+    assert (step["tokens"], round(step["tokens_per_second"] * step["step_time"])) == (3, 7)
 
 
 def wandb_records(path):

@@ -148,6 +148,12 @@ def test_a_slower_machine_gives_a_longer_estimate(tmp_path, key):
     assert seconds[0] < seconds[1]
 
 
+def test_an_idle_pipeline_lowers_the_estimated_mfu(tmp_path):
+    config = tiny_config(tmp_path, stack("pp 2"), "llama", training={"global_batch_size": 4})
+    plan = make_plan(config, 2, H100.model_copy(update={"tflops": 1e-3}))
+    assert plan["estimated_mfu"] == pytest.approx(H100.efficiency * 2 / 3, rel=0.01)
+
+
 def test_a_bad_machine_or_size():
     with pytest.raises(LightronError, match="expected a size such as 80GiB"):
         load_machine("h100", "80")
