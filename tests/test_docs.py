@@ -185,6 +185,22 @@ def test_each_objectives_config_reads_its_data(path, tmp_path, lightron, hub_mod
     assert check_stack(load_config(path), 2).model.objective.name == path.stem
 
 
+def test_the_readmes_fine_tune_learns_tool_calls_with_the_bundled_template(
+    tmp_path, lightron, hub_model
+):
+    hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    (tmp_path / "chat.yaml").write_text(blocks("README.md", "yaml")[0])
+    call = {"function": {"name": "tide", "arguments": {"port": "Oslo"}}}
+    turns = [{"role": "user", "content": "When?"}, {"role": "assistant", "tool_calls": [call]}]
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": turns}])
+    assert "name a template that prints them" in lightron("prepare", "chat.yaml", status=2)
+    shown = lightron(
+        "prepare", "chat.yaml", f"dataset.chat_template={ROOT}/configs/chatml-tools.jinja"
+    )
+    learned = '<tool_call>{"name": "tide", "arguments": {"port": "Oslo"}}</tool_call><|im_end|>'
+    assert f"«{learned}»" in shown
+
+
 @pytest.mark.slow
 def test_an_8b_with_adapters_fits_a_card_of_24_gib():
     changes = ["model.tokenizer=bytes", "plugins=[lora, recompute]", "training.seq_length=4096"]

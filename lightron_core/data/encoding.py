@@ -19,6 +19,7 @@ from lightron_core.remote import as_path
 from lightron_core.textfile import open_text
 
 _MAX_TEMPLATE = 1 << 20
+_ANOTHER_TEMPLATE = ". To learn calls, name a template that prints them in dataset.chat_template"
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,11 @@ class Notices:
         self._found[what] = count + 1, first
 
     def warnings(self) -> list[str]:
-        return [
-            f"{what}: in {counted(count, 'example')}, first at {place}"
-            for what, (count, place) in self._found.items()
-        ]
+        lines = []
+        for what, (count, place) in self._found.items():
+            advice = _ANOTHER_TEMPLATE if what == "the chat template drops a tool call" else ""
+            lines.append(f"{what}: in {counted(count, 'example')}, first at {place}{advice}")
+        return lines
 
 
 class Encoder:

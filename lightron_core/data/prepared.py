@@ -155,10 +155,10 @@ def _why_no_target(rows: PackedRows, packing: Packing) -> str:
     if not examples:
         return "has no example that is not empty."
     if not rows.facts["examples"]:
-        side = "evaluation" if packing.takes_held_out else "training"
+        side, advice = ("evaluation", "Raise") if packing.takes_held_out else ("training", "Lower")
         return (
             f"has {counted(examples, 'example')}, of which a holdout of {packing.holdout} leaves "
-            f"none for {side}."
+            f"none for {side}. {advice} eval.holdout, or set `eval: null`."
         )
     if rows.store.facts["targets"] and rows.facts["overlong"]:
         return f"has no target within {packing.seq_length} tokens. Raise training.seq_length."
