@@ -35,7 +35,7 @@ docs: $(DEV)
 	$(BIN)/python docs/generate.py
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/race.py --compiled-peers
+	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/slow_link.py
 
 gpu-check: $(DEV)

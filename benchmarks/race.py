@@ -46,9 +46,9 @@ class Race:
 
 
 RACES = {
-    "ddp": Race("S", ["ddp", "deepspeed"], ["ddp", "shm, ddp"]),
+    "ddp": Race("S", ["ddp", "deepspeed"], ["ddp"]),
     "fsdp2": Race("S", ["fsdp2"], ["fsdp2", "shm, fsdp2"]),
-    "tp": Race("S", ["tp"], ["tp", "shm, tp"]),
+    "tp": Race("S", ["tp"], ["tp"]),
     "experts": Race("M", ["ddp"], ["ddp", "ep, ddp"]),
     "large": Race("L", ["fsdp2"], ["fsdp2"]),
     "gemma": Race("Gemma", ["ddp"], ["ddp"]),

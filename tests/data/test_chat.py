@@ -310,7 +310,8 @@ def test_what_a_template_drops_is_told_once_with_its_count_and_first_line(tmp_pa
     corpus = corpus_with(tmp_path, tokenizer, [{"messages": t} for t in talks], template)
     assert [warning.replace(f"{tmp_path}/", "") for warning in corpus.facts.warnings] == [
         "the chat template drops a system prompt: in 2 examples, first at a.jsonl:2",
-        "the chat template drops a tool call: in 1 example, first at a.jsonl:3",
+        "the chat template drops a tool call: in 1 example, first at a.jsonl:3. To learn calls, "
+        "name a template that prints them in dataset.chat_template",
         "an answer is empty, and is not learned: in 1 example, first at a.jsonl:3",
         "the chat template drops reasoning: in 1 example, first at a.jsonl:4",
     ]
