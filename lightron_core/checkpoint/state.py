@@ -19,7 +19,7 @@ from lightron_core.model.naming import Link, stored_shapes
 REFERENCE = "reference/"
 
 
-class Held(NamedTuple):
+class HeldTensor(NamedTuple):
     piece: Piece
     tensor: Tensor
     writer: int
@@ -49,19 +49,19 @@ def _merged(ctx: Context, entry: Entry, key: str, own: Tensor) -> Tensor:
     return plugin.merge_replicas(key, own, ctx.mesh.group(*axes))
 
 
-def held_state(trainer: Trainer[Model]) -> Iterator[Held]:
+def held_state(trainer: Trainer[Model]) -> Iterator[HeldTensor]:
     ctx = trainer.ctx
     ledger, rank = ctx.ledger, ctx.mesh.rank
     loads: dict[tuple[int, ...], dict[int, int]] = {}
 
-    def hold(key: str, entry: Entry, tensor: Tensor, holders: list[int]) -> Held:
+    def hold(key: str, entry: Entry, tensor: Tensor, holders: list[int]) -> HeldTensor:
         # Holders of the same boxes make the same choices, each time of the least loaded.
         load = loads.setdefault(tuple(holders), dict.fromkeys(holders, 0))
         # Under an inexact plugin copies may differ, and a mixture of them would be no model.
         writer = holders[0] if ctx.stack.inexact else min(load, key=load.__getitem__)
         load[writer] += tensor.nbytes
         piece = Piece(key, entry.shape, entry.box, tensor.dtype)
-        return Held(piece, tensor, writer, has_copies=len(holders) > 1)
+        return HeldTensor(piece, tensor, writer, has_copies=len(holders) > 1)
 
     for entry in (entry for entry in ledger.held() if entry.box.numel):
         holders = ctx.mesh.ranks(entry.axes(Role.PARTIAL, Role.COPIED, Role.DIVERGED))
@@ -75,7 +75,7 @@ def held_state(trainer: Trainer[Model]) -> Iterator[Held]:
     for name, tensor in ledger.rank_state.items():
         shape = tuple(tensor.shape)
         piece = Piece(f"ranks/{rank}/{name}", shape, Box.whole(shape), tensor.dtype)
-        yield Held(piece, tensor, rank, has_copies=False)
+        yield HeldTensor(piece, tensor, rank, has_copies=False)
 
 
 def whole_weight(trainer: Trainer[Model], entry: Entry) -> Tensor:

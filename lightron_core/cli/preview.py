@@ -8,7 +8,7 @@ import numpy as np
 
 from lightron_core.batches import NO_TARGET, SIDE, Row
 from lightron_core.config import Config
-from lightron_core.config.course import Course, in_steps
+from lightron_core.config.phases import PhaseSchedule, in_steps
 from lightron_core.data.corpus import Corpus
 from lightron_core.errors import counted
 from lightron_core.model.objective import make_objective
@@ -47,7 +47,7 @@ def _amounts(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
         yield "targets", f"{targets / tokens:.1%} of the tokens"
         yield "epoch", f"{corpus.facts.epoch_rows / training.global_batch_size:,.1f} steps"
     yield "run", f"{counted(training.total_steps, 'step')}, which read"
-    for name, rows, epochs in corpus.reading(Course(config).rows(training.total_steps).stop):
+    for name, rows, epochs in corpus.reading(PhaseSchedule(config).rows(training.total_steps).stop):
         share = "" if epochs is None else f", {epochs:,.2f} epochs"
         yield "", f"{name}: {counted(rows, 'row')}{share}"
 

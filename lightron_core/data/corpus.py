@@ -10,7 +10,7 @@ from lightron_core.batches import Row
 from lightron_core.cache import DamagedCache
 from lightron_core.config import Config
 from lightron_core.data.opening import OpenedData
-from lightron_core.data.order import Turns
+from lightron_core.data.order import PhaseMixture
 from lightron_core.data.packing import PackedRows
 from lightron_core.data.prepared import PreparedSource
 from lightron_core.data.stream.lane import Cursor
@@ -88,7 +88,7 @@ class Corpus:
             epochs = source.epochs(turns[key]) if isinstance(source, PreparedSource) else None
             yield self._data.names[key], turns[key], epochs
 
-    def _turns_at(self, place: int) -> Turns:
+    def _turns_at(self, place: int) -> PhaseMixture:
         mixes = self._data.mixes
         return mixes[bisect_right(mixes, place, key=lambda mix: mix.first_row) - 1]
 

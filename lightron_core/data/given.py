@@ -7,7 +7,7 @@ import numpy as np
 
 from lightron_core.batches import NO_TARGET, SIDE, Row
 from lightron_core.config import Config
-from lightron_core.config.course import Course
+from lightron_core.config.phases import PhaseSchedule
 from lightron_core.data.encoding import ChatSettings, Encoder
 from lightron_core.data.examples import Tokens
 from lightron_core.data.packing import with_positions_by_side
@@ -20,7 +20,7 @@ from lightron_core.model.objective import Objective
 class RowMaker:
     def __init__(self, config: Config, model: ModelSource) -> None:
         self._renamed, self._vocab = config.dataset.columns, model.vocab_size
-        self._length = Course(config).longest_row
+        self._length = PhaseSchedule(config).longest_row
         chat = ChatSettings.of(config.dataset)
         self.encoder = Encoder(model.tokenizer, chat, self._length, overlong="error")
 

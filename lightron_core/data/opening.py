@@ -7,10 +7,10 @@ from typing import Any
 
 from lightron_core.cache import digest
 from lightron_core.config import Config
-from lightron_core.config.course import Course
 from lightron_core.config.data import SourceOptions
+from lightron_core.config.phases import PhaseSchedule
 from lightron_core.data.in_place import TokenFileStore
-from lightron_core.data.order import Turns
+from lightron_core.data.order import PhaseMixture
 from lightron_core.data.packing import PackedRows, Packing
 from lightron_core.data.prepared import PreparedSource, checked_rows, describe, open_store
 from lightron_core.data.readers import FORMATS, PLAIN_TEXT, TOKEN_FILES, format_of
@@ -89,11 +89,11 @@ class OpenedData:
     def __init__(self, config: Config, model: ModelSource, progress: Progress) -> None:
         self._config, self._model, self._progress = config, model, progress
         self._objective = make_objective(config)
-        self._course = Course(config)
+        self._schedule = PhaseSchedule(config)
         self.sources: dict[str, PreparedSource | StreamedSource] = {}
         self.names: dict[str, str] = {}
         self._origins: dict[str, str] = {}  # the key of what each choice of options last stood for
-        self.mixes: list[Turns] = []
+        self.mixes: list[PhaseMixture] = []
         self.packed: list[PackedRows] = []
         self._found: list[dict[str, Any]] = []  # the facts of each source of each phase
         self._summary: list[str] = []
@@ -101,7 +101,7 @@ class OpenedData:
         self._held_out = {_origin(source) for source in self._config.dataset.sources}
         identities = [self._open_phase(0)]
         self.training = list(self.packed)
-        identities += map(self._open_phase, range(1, len(self._course.configs)))
+        identities += map(self._open_phase, range(1, len(self._schedule.configs)))
         eval_rows = self._open_evaluation()
         is_chat = any(facts["is_chat"] for facts in self._found)
         if self._config.dataset.chat_template_kwargs and not is_chat:
@@ -113,7 +113,7 @@ class OpenedData:
             phases={
                 str(start): identity
                 for start, before, identity in zip(
-                    self._course.starts[1:], identities, identities[1:], strict=False
+                    self._schedule.starts[1:], identities, identities[1:], strict=False
                 )
                 if identity != before
             },
@@ -126,7 +126,7 @@ class OpenedData:
             row_length=min((rows.facts["tokens"] / len(rows) for rows in self.training), default=1),
             epoch_rows=sum(map(len, self.training)),
             eval_rows=eval_rows,
-            reads_in_training=self._course.has_stream
+            reads_in_training=self._schedule.has_stream
             or any(isinstance(r.store, TokenFileStore) for r in self.packed),
             summary=self._summary,
             warnings=list(dict.fromkeys(self._warnings)),
@@ -134,8 +134,8 @@ class OpenedData:
 
     def _open_phase(self, phase: int) -> dict[str, Any]:
         """Open its sources, each at the turn that it has reached. Returns what identifies it."""
-        config = self._course.configs[phase]
-        first_row = self._course.first_rows[phase]
+        config = self._schedule.configs[phase]
+        first_row = self._schedule.first_rows[phase]
         dataset, objective = config.dataset, self._objective
         if dataset.cross_document and (objective.pairs or objective.fields):
             raise LightronError("dataset.cross_document: this objective needs its examples apart.")
@@ -150,7 +150,7 @@ class OpenedData:
         total = sum(source.weight for source in dataset.sources)
         weights = [source.weight for source in dataset.sources]
         if not self.mixes or (self.mixes[-1].keys, self.mixes[-1].weights) != (keys, weights):
-            self.mixes.append(Turns(first_row, keys, weights, earlier))
+            self.mixes.append(PhaseMixture(first_row, keys, weights, earlier))
         identity = dataset.model_dump(include={"packing", "shuffle", "overlong", "cross_document"})
         identity["tokens"] = [facts["content"] for facts in self._found[-len(keys) :]]
         identity["weights"] = [weight / total for weight in weights]
@@ -168,8 +168,8 @@ class OpenedData:
         earlier: Counter[str],
     ) -> str:
         """Returns its key, which is the same in each phase that reads the same tokens."""
-        config = self._course.configs[phase]
-        start = self._course.starts[phase]
+        config = self._schedule.configs[phase]
+        start = self._schedule.starts[phase]
         dataset = config.dataset
         objective = self._objective
         origin = _origin(options)

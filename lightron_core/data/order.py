@@ -71,7 +71,7 @@ def _turns_before(place: int, part: int, whole: int) -> int:
 
 
 @dataclass
-class Turns:
+class PhaseMixture:
     """The sources that take turns from the run's row `first_row` on."""
 
     first_row: int

@@ -47,7 +47,7 @@ class Packing:
         return Packing(method, length, dataset.overlong, reorders, holdout)
 
 
-class Taken(NamedTuple):
+class AlreadyRead(NamedTuple):
     """Stretches of a store that rows must leave out."""
 
     key: Any
@@ -57,7 +57,7 @@ class Taken(NamedTuple):
 
 class PackedRows:
     def __init__(
-        self, store: Store, packing: Packing, cross_document: bool, taken: Taken | None = None
+        self, store: Store, packing: Packing, cross_document: bool, taken: AlreadyRead | None = None
     ) -> None:
         self.store, self.packing, self.taken = store, packing, taken
         self.cross_document = cross_document
@@ -122,7 +122,9 @@ def with_positions_by_side(row: Row) -> Row:
     return row
 
 
-def _write(folder: Path, store: Store, packing: Packing, taken: Taken | None) -> dict[str, Any]:
+def _write(
+    folder: Path, store: Store, packing: Packing, taken: AlreadyRead | None
+) -> dict[str, Any]:
     counts = Counter(dict.fromkeys(["examples", "overlong", "tokens", "targets", "idle"], 0))
     examples = _joined(islice(_selected(store, packing), packing.max_samples))
     examples = _without(examples, taken.find()) if taken else examples

@@ -11,7 +11,7 @@ from lightron_core.config import Config
 from lightron_core.config.data import SourceOptions
 from lightron_core.data.in_place import TokenFileStore
 from lightron_core.data.order import shuffled
-from lightron_core.data.packing import PackedRows, Packing, Taken
+from lightron_core.data.packing import AlreadyRead, PackedRows, Packing
 from lightron_core.data.sources import find_sources
 from lightron_core.data.tokens import Progress, Store, TokenStore
 from lightron_core.errors import LightronError, counted
@@ -77,7 +77,7 @@ class PreparedSource:
     def _shuffled(self, index: int, rows: PackedRows, epoch: int) -> int:
         return shuffled(index, len(rows), self._seed, self._number, epoch)
 
-    def _taken(self, rows: PackedRows, epoch: int, count: int, shuffle: bool) -> Taken:
+    def _taken(self, rows: PackedRows, epoch: int, count: int, shuffle: bool) -> AlreadyRead:
         """What an epoch has read once it has had `count` of `rows`."""
 
         def find() -> np.ndarray:
@@ -89,7 +89,7 @@ class PreparedSource:
                 stretches[:, 1] = ends[ends.searchsorted(stretches[:, 1])]
             return np.concatenate([stretches, rows.taken.find()]) if rows.taken else stretches
 
-        return Taken([rows.key, epoch, count, shuffle, self._seed, self._number], find)
+        return AlreadyRead([rows.key, epoch, count, shuffle, self._seed, self._number], find)
 
 
 def open_store(

@@ -23,7 +23,7 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     columns: Columns
     text_unit: str
     encoding: str | None
@@ -36,7 +36,7 @@ def format_of(path: Path) -> str:
     return suffixes[-1] if suffixes else ""
 
 
-def read_file(path: Path, reading: Reading) -> Iterator[Record]:
+def read_file(path: Path, reading: ReadOptions) -> Iterator[Record]:
     if (suffix := format_of(path)) in (".parquet", ".arrow"):
         yield from read_columnar(path, suffix, reading.columns)
     else:
@@ -66,7 +66,7 @@ class _Lines:
         self._first, self._room = self._number, MAX_RECORD
 
 
-def _read_text(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record]:
+def _read_text(path: Path, stream: TextIO, reading: ReadOptions) -> Iterator[Record]:
     if reading.text_unit == "file":
         yield from _parts(path, stream)
         return
@@ -159,7 +159,7 @@ class _JsonStream:
         return record
 
 
-def read_json_records(path: Path | str, stream: TextIO, reading: Reading) -> Iterator[Record]:
+def read_json_records(path: Path | str, stream: TextIO, reading: ReadOptions) -> Iterator[Record]:
     """JSON lines or an array, whatever the extension says."""
     source = _JsonStream(path, stream)
     while source.peek():
@@ -201,7 +201,7 @@ def _find_header(path: Path, head: list[str], columns: Columns) -> tuple[int, st
     raise error_at(f"{path}:{number + 1}", columns.complaint(names))
 
 
-def _read_table(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record]:
+def _read_table(path: Path, stream: TextIO, reading: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(2 * MAX_RECORD)
     source = _Lines(path, stream)
     head = []
@@ -237,7 +237,7 @@ def _read_table(path: Path, stream: TextIO, reading: Reading) -> Iterator[Record
         )
 
 
-_TEXT_FORMATS: dict[str, Callable[[Path, TextIO, Reading], Iterator[Record]]] = {
+_TEXT_FORMATS: dict[str, Callable[[Path, TextIO, ReadOptions], Iterator[Record]]] = {
     **dict.fromkeys(PLAIN_TEXT, _read_text),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_json_records),
     **dict.fromkeys([".csv", ".tsv"], _read_table),

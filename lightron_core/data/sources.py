@@ -17,7 +17,7 @@ from lightron_core.data.readers import (
     FORMATS,
     PLAIN_TEXT,
     TOKEN_FILES,
-    Reading,
+    ReadOptions,
     format_of,
     read_file,
 )
@@ -99,10 +99,10 @@ def find_sources(options: SourceOptions, place: str, hub: Hub) -> list[Found]:
     return found
 
 
-def reading_of(options: SourceOptions, columns: Columns, packing: str) -> Reading:
+def reading_of(options: SourceOptions, columns: Columns, packing: str) -> ReadOptions:
     automatic = "file" if packing == "concat" else "line"
     unit = automatic if options.text_unit == "auto" else options.text_unit
-    return Reading(columns, unit, options.encoding)
+    return ReadOptions(columns, unit, options.encoding)
 
 
 def open_source(
@@ -165,7 +165,7 @@ def _kind_of(files: list[Path], options: SourceOptions) -> Literal["files", "tok
     return "token files"
 
 
-def _open(found: Found, options: SourceOptions, reading: Reading) -> Source:
+def _open(found: Found, options: SourceOptions, reading: ReadOptions) -> Source:
     files, columns = found.files, reading.columns
     if found.kind == "hub":
         return _hub(found, options, columns)

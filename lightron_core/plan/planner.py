@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightron_core.config import Config
-from lightron_core.config.course import Course, in_steps
+from lightron_core.config.phases import PhaseSchedule, in_steps
 from lightron_core.data.opening import LONG_ROW, short_documents, training_sources
 from lightron_core.data.stream.source import StreamedSource
 from lightron_core.errors import LightronError
@@ -41,10 +41,12 @@ def _tokens_of_run(config: Config) -> int | None:
     """None for a length in epochs, which depends on the data."""
     if config.training.epochs:
         return None
-    course = Course(config)
+    schedule = PhaseSchedule(config)
     end = in_steps(config).training.total_steps + 1
-    borders = itertools.pairwise(min(step, end) for step in (*course.starts, end))
-    sizes = (each.training.global_batch_size * each.training.seq_length for each in course.configs)
+    borders = itertools.pairwise(min(step, end) for step in (*schedule.starts, end))
+    sizes = (
+        each.training.global_batch_size * each.training.seq_length for each in schedule.configs
+    )
     return sum(size * (stop - start) for size, (start, stop) in zip(sizes, borders, strict=True))
 
 

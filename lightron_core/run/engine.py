@@ -198,7 +198,7 @@ class Engine:
         number = self.step + 1
         with self._own_randomness():
             step = self._trainer.start_step(number, self._rows_of(number), training=True)
-            step.rows = len(self._session.course.rows(number))
+            step.rows = len(self._session.schedule.rows(number))
             self._trainer.compute(step)
         return step, self._finish(step)
 
@@ -270,7 +270,7 @@ class Engine:
         if not self._session.data:
             raise LightronError("dataset: train_step needs its `name`. Or use forward_backward.")
         workers, last = self.config.dataset.num_workers, self.config.training.total_steps
-        feed = Feed(self._session.training_rows, workers, last, self._session.course.has_stream)
+        feed = Feed(self._session.training_rows, workers, last, self._session.schedule.has_stream)
         self._open.callback(feed.close)
         return feed
 
@@ -288,7 +288,7 @@ class Engine:
             is_text = encoder.used_tokenizer or bool(data and data.is_text)
             is_chat = encoder.used_template or bool(data and data.is_chat)
             chat = ChatSettings.of(config.dataset)
-            length = session.course.longest_row
+            length = session.schedule.longest_row
             with self._world.watchdog.long_task():
                 files = model_files(session.source, chat, is_text, is_chat, length)
         saver = Saver(session.saved, session.origin, session.about(), files, self._world, folder)

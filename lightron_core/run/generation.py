@@ -75,7 +75,7 @@ def generate(
 
 
 def _as_question(tokenizer: Any, prompt: str, system: str | None, arguments: Any) -> list[int]:
-    _ = ChatRenderer(tokenizer, None, {}).habits  # refuses a template that never ends
+    _ = ChatRenderer(tokenizer, None, {}).quirks  # refuses a template that never ends
     opening = [{"role": "system", "content": system}] if system else []
     question = [*opening, {"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(

@@ -99,7 +99,7 @@ class _Run(Engine):
             raise LightronError(
                 f"{failure} Stopped at step {self.step}. {self._what_is_saved()}"
             ) from None
-        length = self._session.course.at(self.step).training.seq_length
+        length = self._session.schedule.at(self.step).training.seq_length
         figures = step_figures(self._trainer, step, totals, self._peak_flops, length)
         self._reporter.record(figures, step.notes)
         last = self.step == config.training.total_steps

@@ -37,8 +37,8 @@ def model_files(
             for key in ("bos_token_id", "eos_token_id"):  # the config's are another tokenizer's
                 config[key] = generation[key] = getattr(tokenizer.full, key)
         if is_chat and (renderer := chat.renderer(tokenizer)):
-            stops = [renderer.habits.stop, renderer.habits.call_stop]
-            stops = stops[:1] if renderer.habits.closes_turns else stops
+            stops = [renderer.quirks.stop, renderer.quirks.call_stop]
+            stops = stops[:1] if renderer.quirks.closes_turns else stops
             _stop_at(generation, tokenizer.full.convert_tokens_to_ids(list(filter(None, stops))))
         files = _tokenizer_files(tokenizer, chat.template)
     if source.options.trust_remote_code and source.folder:

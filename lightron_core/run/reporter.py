@@ -43,9 +43,9 @@ class Reporter:
         self._console.facts(self._summary())
         for warning in (*session.ctx.warnings, *data.warnings, *self._metrics.warnings):
             self._console.warn(warning)
-        if late := [s for s in session.course.starts if s > self._config.training.total_steps]:
+        if late := [s for s in session.schedule.starts if s > self._config.training.total_steps]:
             self._console.warn(f"the run ends before the phase from step {late[0]:,} begins")
-        if may_lengthen(session.source, session.course.longest_row) is False:
+        if may_lengthen(session.source, session.schedule.longest_row) is False:
             self._console.warn(
                 "training.seq_length is more than the model's max_position_embeddings, which an "
                 "export keeps, since its RoPE depends on it"
@@ -100,7 +100,7 @@ class Reporter:
         total = training.total_steps
         left = f"{timedelta(seconds=round(median(self._recent_times) * (total - step)))} left"
         self._show(step, total, f"step {step}/{total}  loss {line['loss']:.4f}  {left}")
-        if step in self._session.course.starts[1:]:
+        if step in self._session.schedule.starts[1:]:
             self._console.say((f"A new phase begins: {self._batch_at(step)}", "bold"))
         if step % training.log_interval == 0 or step in (self._done + 1, total):
             self._console.say(step_line(line, total), "" if self._console.is_live else f"  {left}")
@@ -124,7 +124,7 @@ class Reporter:
             ) from None
 
     def _batch_at(self, step: int) -> str:
-        training = self._session.course.at(step).training
+        training = self._session.schedule.at(step).training
         rows, size = training.global_batch_size, training.micro_batch_size
         micro_batches = counted(self._session.ctx.count_micro_batches(rows, size), "micro-batch")
         return f"{counted(rows, 'row')} of {training.seq_length}, {micro_batches} a rank"

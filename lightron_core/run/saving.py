@@ -21,7 +21,7 @@ from lightron_core.checkpoint.folder import (
 )
 from lightron_core.checkpoint.origin import CARRIED, Origin
 from lightron_core.checkpoint.places import sync, write_durably
-from lightron_core.checkpoint.state import Held, held_state, layout_of
+from lightron_core.checkpoint.state import HeldTensor, held_state, layout_of
 from lightron_core.checkpoint.storage import WEIGHTS, Piece, Pieces, write_pieces
 from lightron_core.checkpoint.tensor_files import write_safetensors
 from lightron_core.engine.mesh import NEVER
@@ -146,7 +146,7 @@ class Saver:
     def _save(
         self,
         progress: dict[str, Any],
-        state: list[Held],
+        state: list[HeldTensor],
         records: dict[str, bytes],
         spared: Collection[int],
     ) -> None:
@@ -171,7 +171,7 @@ class Saver:
                 f"{str(error).rstrip('.')}. Earlier checkpoints are untouched."
             ) from None
 
-    def _inspect(self, state: list[Held]) -> tuple[list[str], dict[Piece, int]]:
+    def _inspect(self, state: list[HeldTensor]) -> tuple[list[str], dict[Piece, int]]:
         """The keys whose values are not finite, and a checksum of each weight that has copies."""
         broken = [
             h.piece.key for h in state if h.writer == self._rank and not h.tensor.isfinite().all()

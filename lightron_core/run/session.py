@@ -13,7 +13,7 @@ from lightron_core.batches import Row
 from lightron_core.checkpoint.origin import Origin
 from lightron_core.checkpoint.state import restore
 from lightron_core.config import Config
-from lightron_core.config.course import Course, in_steps
+from lightron_core.config.phases import PhaseSchedule, in_steps
 from lightron_core.config.schema import ModelOptions
 from lightron_core.data.corpus import Corpus, Cursors
 from lightron_core.data.feed import Rows
@@ -53,7 +53,7 @@ class Session:
         config = in_steps(config)
         self.world = world
         self.config = config
-        self.course = Course(config)
+        self.schedule = PhaseSchedule(config)
         self._cursors: dict[int, Cursors] = {}  # as they were once each recent step had been read
         self.console = Console(silent=world.rank > 0)
         world.watchdog.timeout = config.training.hang_timeout
@@ -65,7 +65,7 @@ class Session:
         stack = Stack(config.plugins)
         check_ranks_agree(world, "code", code_versions(stack))
         self._machines = math.ceil(world.size / world.local_size)
-        for phase in self.course.configs:
+        for phase in self.schedule.configs:
             check_batch(phase, self._machines, world.local_size)
 
         self._hub = hub_of_run(config)
@@ -117,7 +117,7 @@ class Session:
         def pin_all() -> None:
             evaluation = (("eval", source) for source in evaluation_sources(config))
             phases = (
-                training_sources(each, n).items() for n, each in enumerate(self.course.configs)
+                training_sources(each, n).items() for n, each in enumerate(self.schedule.configs)
             )
             for place, source in chain(*phases, evaluation):
                 pin_commits(source, place, self._hub)
@@ -195,8 +195,8 @@ class Session:
 
     def training_rows(self, step: int, read: Callable[[int], Row] | None = None) -> Rows:
         """This rank's micro-batches. `read` stands in for the data."""
-        places = self.course.rows(step)
-        size = self.course.at(step).training.micro_batch_size
+        places = self.schedule.rows(step)
+        size = self.schedule.at(step).training.micro_batch_size
         parts = self.trainer.deal(range(len(places)), size)
         if read:
             return [[read(places[n]) for n in part] for part in parts]
@@ -210,7 +210,7 @@ class Session:
 
     def cursors_after(self, step: int) -> Cursors:
         """All ranks call it. For each lane of a stream, the furthest that any has read it."""
-        if not self.course.has_stream:
+        if not self.schedule.has_stream:
             return {}
         # A program's own examples move no stream, so an earlier step's cursors still hold.
         known = max((n for n in list(self._cursors) if n <= step), default=None)

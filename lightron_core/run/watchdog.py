@@ -118,7 +118,7 @@ class Watchdog:
         os._exit(status)
 
     def _watch(self) -> None:
-        progress, heartbeat = Stillness(), Stillness()
+        progress, heartbeat = StallTimer(), StallTimer()
         neighbour = (self._rank + 1) % self._size
         try:
             while not self._ended.wait(_TICK):
@@ -190,7 +190,7 @@ def _in_torch_distributed() -> bool:
     return _frame_of(threading.main_thread()).f_code.co_filename.endswith("distributed_c10d.py")
 
 
-class Stillness:
+class StallTimer:
     """How long a value has stayed the same, without the time for which this process was paused."""
 
     def __init__(self) -> None:

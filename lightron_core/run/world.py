@@ -15,7 +15,7 @@ from lightron_core.engine.mesh import NEVER
 from lightron_core.errors import LightronError, counted, first_line
 from lightron_core.run.machine import tune_process
 from lightron_core.run.network import choose_interface
-from lightron_core.run.watchdog import Stillness, Watchdog
+from lightron_core.run.watchdog import StallTimer, Watchdog
 
 
 @dataclass
@@ -106,7 +106,7 @@ def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: float) -
         store.set("lightron/attempt", f"{secrets.token_hex(8)}/{size}")
     attempt = ""
     has_joined = False
-    waiting = Stillness()
+    waiting = StallTimer()
     while waiting.seconds(attempt) < timeout:
         latest = store.get("lightron/attempt").decode() if store.check(["lightron/attempt"]) else ""
         if latest != attempt:

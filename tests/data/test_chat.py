@@ -13,8 +13,8 @@ from rows import corpus_of, epoch
 
 from lightron_core import LightronError
 from lightron_core.data.chat import renderer
-from lightron_core.data.chat.habits import find_habits
-from lightron_core.data.chat.template import Setting, Template
+from lightron_core.data.chat.quirks import find_quirks
+from lightron_core.data.chat.template import Template, TemplateInputs
 from lightron_core.data.chat.turns import render_turns
 from lightron_core.data.messages import read_turns
 from lightron_core.loading.tokenizer import Tokenizer
@@ -332,10 +332,10 @@ def test_data_for_another_kind_of_training_gets_a_warning(tmp_path, tokenizer, r
 
 def test_the_work_grows_linearly_with_the_turns(tokenizer, monkeypatch):
     template = Template(Tokenizer(None).full, CALLS)
-    habits, render, sizes = find_habits(template), template.render, []
+    quirks, render, sizes = find_quirks(template), template.render, []
     monkeypatch.setattr(template, "render", lambda m, *r: sizes.append(len(m)) or render(m, *r))
     turns = read_turns([*MESSAGES[:2], *[calling("tide"), says("tool", "3 m")] * 1000])
-    assert len(render_turns(template, habits, turns, Setting()).targets) == 1000
+    assert len(render_turns(template, quirks, turns, TemplateInputs()).targets) == 1000
     assert sum(sizes) < 10 * len(turns)
 
 

@@ -7,7 +7,7 @@ from helpers import write_jsonl
 from rows import first_rows, numbered_documents, targets_in, wide_corpus
 
 from lightron_core import LightronError, parse_config
-from lightron_core.config.course import Course, in_steps
+from lightron_core.config.phases import PhaseSchedule, in_steps
 
 
 def write(path, lengths, first=0):
@@ -115,8 +115,8 @@ def test_a_length_in_tokens_or_epochs(phases, training, steps, warm_up):
 
 
 def test_each_step_takes_the_rows_after_those_of_the_step_before():
-    course = Course(config_of(GROWING))
-    assert [row for step in range(1, 14) for row in course.rows(step)] == list(range(64))
+    schedule = PhaseSchedule(config_of(GROWING))
+    assert [row for step in range(1, 14) for row in schedule.rows(step)] == list(range(64))
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import re
 import pytest
 from published import CONVERSATIONS, TEMPLATES, TOOLS, tokenizer_for, without_tags
 
-from lightron_core.data.chat.habits import find_habits
-from lightron_core.data.chat.template import Setting, Template, TemplateFailure
+from lightron_core.data.chat.quirks import find_quirks
+from lightron_core.data.chat.template import Template, TemplateFailure, TemplateInputs
 from lightron_core.data.chat.turns import render_turns
 from lightron_core.data.messages import read_turns
 
@@ -54,14 +54,14 @@ def test_targets_without_tags_are_the_tagged_ones(name):
     source = TEMPLATES[name]
     tokenizer = tokenizer_for(source)
     tagged, untagged = (Template(tokenizer, each) for each in (source, without_tags(source)))
-    habits, rendered = find_habits(untagged), 0
+    quirks, rendered = find_quirks(untagged), 0
     switches = [{"enable_thinking": on} for on in (False, True) if "enable_thinking" in source]
     for kind, messages in CONVERSATIONS.items():
         for arguments in switches or [{}]:
-            setting = Setting(TOOLS if "call" in kind else None, arguments)
+            setting = TemplateInputs(TOOLS if "call" in kind else None, arguments)
             turns = read_turns(messages)
             try:
-                ours = render_turns(untagged, habits, turns, setting)
+                ours = render_turns(untagged, quirks, turns, setting)
             except TemplateFailure:
                 with pytest.raises(TemplateFailure):  # transformers cannot render it either
                     tagged.render(messages, setting)
@@ -69,7 +69,7 @@ def test_targets_without_tags_are_the_tagged_ones(name):
             rendered += 1
             learned = [ours.text[start:end] for start, end in ours.targets]
             assert "THEIRS" not in "".join(learned) and "High" in "".join(learned)
-            spans = tagged.generation_spans([habits.adapt(t.message) for t in turns], setting)
+            spans = tagged.generation_spans([quirks.adapt(t.message) for t in turns], setting)
             for text in difference(ours.text, spans, ours.targets) if spans else ():
                 assert is_explained(ONLY_TAGGED, name, text), (kind, arguments, text)
             for text in difference(ours.text, ours.targets, spans) if spans else ():
@@ -84,7 +84,7 @@ def test_tags_are_read_as_transformers_reads_them(name):
         messages, chat_template=TEMPLATES[name], return_assistant_tokens_mask=True
     )
     template = Template(tokenizer, TEMPLATES[name])
-    ours = render_turns(template, find_habits(template), read_turns(messages), Setting())
+    ours = render_turns(template, find_quirks(template), read_turns(messages), TemplateInputs())
     pairs = zip(theirs["input_ids"], theirs["assistant_masks"], strict=True)
     expected = tokenizer.decode([token for token, learned in pairs if learned])
     assert "".join(ours.text[start:end] for start, end in ours.targets) == expected
@@ -102,6 +102,6 @@ def test_tags_are_read_as_transformers_reads_them(name):
 def test_turns_end_with_the_token_that_stops_the_model(name, expected):
     template = Template(tokenizer_for(TEMPLATES[name]), TEMPLATES[name])
     turns = read_turns(CONVERSATIONS["calls"])
-    ours = render_turns(template, find_habits(template), turns, Setting(TOOLS))
+    ours = render_turns(template, find_quirks(template), turns, TemplateInputs(TOOLS))
     learned = [ours.text[start:end] for start, end in ours.targets]
     assert [text[-len(end) :] for text, end in zip(learned, expected, strict=True)] == expected

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from lightron_core.data.chat.habits import Habits, find_habits
-from lightron_core.data.chat.template import Setting, Template
+from lightron_core.data.chat.quirks import TemplateQuirks, find_quirks
+from lightron_core.data.chat.template import Template, TemplateInputs
 from lightron_core.data.chat.turns import Rendered, render_turns
 from lightron_core.data.examples import Conversation
 from lightron_core.data.messages import Part, Turn
@@ -43,24 +43,26 @@ class ChatRenderer:
             raise error_at("dataset.chat_template_kwargs", error) from None
 
     @cached_property
-    def habits(self) -> Habits:
+    def quirks(self) -> TemplateQuirks:
         try:
-            [habits] = map_in_processes(find_habits, [self._template], lambda _: SECONDS)
+            [quirks] = map_in_processes(find_quirks, [self._template], lambda _: SECONDS)
         except Overrun:
             raise error_at("dataset.chat_template", _OVERRUN) from None
-        return habits
+        return quirks
 
     def render(self, conversations: Sequence[tuple[str, Conversation]]) -> list[Rendered]:
         """Each conversation comes with its place, for errors."""
-        habits, done = self.habits, []
+        quirks, done = self.quirks, []
 
         def render_one(conversation: Conversation) -> Rendered:
             self._template.check_arguments(conversation.arguments)
-            setting = Setting(conversation.tools, {**self._arguments, **conversation.arguments})
+            setting = TemplateInputs(
+                conversation.tools, {**self._arguments, **conversation.arguments}
+            )
             turns = self._without_own_ends(conversation.turns)
-            rendered = render_turns(self._template, habits, turns, setting)
+            rendered = render_turns(self._template, quirks, turns, setting)
             is_plain = all(set(turn.message) == {"role", "content"} for turn in turns)
-            rendered.revised |= not is_plain or turns != conversation.turns or habits.text_as_parts
+            rendered.revised |= not is_plain or turns != conversation.turns or quirks.text_as_parts
             return rendered
 
         def seconds(conversation: Conversation) -> float:

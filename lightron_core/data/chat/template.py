@@ -23,7 +23,7 @@ class TemplateFailure(LightronError):
 
 
 @dataclass(frozen=True)
-class Setting:
+class TemplateInputs:
     """What a template is given beside the messages."""
 
     tools: Any = None
@@ -50,11 +50,15 @@ class Template:
         except ValueError as error:
             raise TemplateFailure(f"the chat template fails: {first_line(error)}") from None
 
-    def render(self, messages: list[Message], setting: Setting, prompts: bool = False) -> str:
+    def render(
+        self, messages: list[Message], setting: TemplateInputs, prompts: bool = False
+    ) -> str:
         """With `prompts`, the text ends in the generation prompt."""
         return self._render(self.source(setting.tools), messages, setting, prompts)
 
-    def generation_spans(self, messages: list[Message], setting: Setting) -> list[Span] | None:
+    def generation_spans(
+        self, messages: list[Message], setting: TemplateInputs
+    ) -> list[Span] | None:
         """The stretches within `{% generation %}` tags, or None if the template has none."""
         bordered = _with_borders(self.source(setting.tools))
         if bordered is None:
@@ -76,7 +80,9 @@ class Template:
         if clash := sorted(self._reserved & set(arguments)):
             raise LightronError(f"`{clash[0]}` is no template argument: Lightron sets it itself")
 
-    def _render(self, source: str, messages: list[Message], setting: Setting, prompts: bool) -> str:
+    def _render(
+        self, source: str, messages: list[Message], setting: TemplateInputs, prompts: bool
+    ) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
                 messages,

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from os.path import commonprefix
 
-from lightron_core.data.chat.habits import Habits
 from lightron_core.data.chat.marks import MARK, Kind, Mark, Marker, Words
-from lightron_core.data.chat.template import Setting, Span, Template, TemplateFailure, any_of
+from lightron_core.data.chat.quirks import TemplateQuirks
+from lightron_core.data.chat.template import Span, Template, TemplateFailure, TemplateInputs, any_of
 from lightron_core.data.messages import Turn
 from lightron_core.errors import LightronError
 
@@ -36,18 +36,18 @@ class Rendered:
 
 
 def render_turns(
-    template: Template, habits: Habits, turns: list[Turn], setting: Setting
+    template: Template, quirks: TemplateQuirks, turns: list[Turn], setting: TemplateInputs
 ) -> Rendered:
-    return _Locator(template, habits, turns, setting).locate()
+    return _Locator(template, quirks, turns, setting).locate()
 
 
 class _Locator:
     def __init__(
-        self, template: Template, habits: Habits, turns: list[Turn], setting: Setting
+        self, template: Template, quirks: TemplateQuirks, turns: list[Turn], setting: TemplateInputs
     ) -> None:
-        self._template, self._habits, self._turns, self._setting = template, habits, turns, setting
-        self._stops = any_of(template.stops | ({habits.stop} - {""}))
-        self._plain = [habits.adapt(turn.message) for turn in turns]
+        self._template, self._quirks, self._turns, self._setting = template, quirks, turns, setting
+        self._stops = any_of(template.stops | ({quirks.stop} - {""}))
+        self._plain = [quirks.adapt(turn.message) for turn in turns]
         self._text = template.render(self._plain, setting)
         self._marks = self._place_marks()
         self._latest_user = self._latest("user")
@@ -63,9 +63,9 @@ class _Locator:
             turn = self._turns[number]
             start = max(end, self._start(number, before, own))
             end = self._end(number, own[-1] if own else before, start, limit)
-            if end == len(self._text) and not self._habits.closes_turns:
+            if end == len(self._text) and not self._quirks.closes_turns:
                 # The model stops by opening the next turn, which this conversation lacks.
-                stop = self._habits.call_stop if turn.calls else self._habits.stop
+                stop = self._quirks.call_stop if turn.calls else self._quirks.stop
                 result.text += stop or self._template.eos
                 result.revised = True
                 end = len(result.text)
@@ -85,7 +85,7 @@ class _Locator:
             self._kinds = kinds
             self._marker = Marker(kinds)
             marked = (self._marker.marked(*each) for each in enumerate(self._turns))
-            self._marked = list(map(self._habits.adapt, marked))
+            self._marked = list(map(self._quirks.adapt, marked))
             text = self._try(range(len(self._turns))) if kinds else None
             if (
                 text is not None
@@ -178,9 +178,9 @@ class _Locator:
         if stop := self._stops.search(text, words_end, end if is_whole else limit):
             return stop.end()
         tokens = list(template.special.finditer(text, words_end, end))
-        if is_whole and tokens and self._habits.closes_turns:
+        if is_whole and tokens and self._quirks.closes_turns:
             return self._through_closing_tokens(tokens[-1].end(), limit)
-        is_open = not self._habits.closes_turns or (last and self._words(last).kind == "call")
+        is_open = not self._quirks.closes_turns or (last and self._words(last).kind == "call")
         following = template.special.match(text, _skip_space(text, end), limit)
         return following.end() if following and is_open else end
 
@@ -202,19 +202,19 @@ class _Locator:
     def _answers(self) -> set[int]:
         """The turns of which some content or call is in the text."""
         shown = {w.turn for w in map(self._words, self._marks) if w.kind != "reasoning"}
-        unmarked_calls = "call" not in self._kinds or not self._habits.shows_call_names
+        unmarked_calls = "call" not in self._kinds or not self._quirks.shows_call_names
         for number, turn in enumerate(self._turns):
-            if turn.calls and unmarked_calls and self._habits.shows_calls:
+            if turn.calls and unmarked_calls and self._quirks.shows_calls:
                 shown.add(number)
             if not self._kinds and str(turn.message["content"]).strip():
                 shown.add(number)
         return shown
 
     def _dropped(self) -> set[str]:
-        habits = self._habits
+        quirks = self._quirks
         found = {mark.number for mark in self._marks}
-        dropped = {"the list of tools"} if self._setting.tools and not habits.shows_tools else set()
-        if not habits.shows_calls and any(turn.calls for turn in self._turns):
+        dropped = {"the list of tools"} if self._setting.tools and not quirks.shows_tools else set()
+        if not quirks.shows_calls and any(turn.calls for turn in self._turns):
             dropped.add("a tool call")
         # Several keys may hold the same reasoning, and a template reads one of them.
         reasoned = {w.turn for w in map(self._words, self._marks) if w.kind == "reasoning"}
@@ -223,7 +223,7 @@ class _Locator:
             if 2 * index in found:
                 continue
             if words.kind == "call":
-                if habits.shows_call_names:
+                if quirks.shows_call_names:
                     dropped.add("a tool call")
             elif words.kind == "reasoning":
                 if words.turn not in reasoned:

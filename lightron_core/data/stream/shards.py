@@ -14,7 +14,7 @@ from typing import Any
 from lightron_core.config.data import SourceOptions
 from lightron_core.data.columnar import count_row_groups, read_columnar
 from lightron_core.data.examples import Tokens
-from lightron_core.data.readers import Reading, read_file, read_json_records
+from lightron_core.data.readers import ReadOptions, read_file, read_json_records
 from lightron_core.data.records import MAX_RECORD, TOO_LONG, Record
 from lightron_core.data.sources import Found, read_source_file, records_of
 from lightron_core.data.token_files import TokenFile
@@ -40,7 +40,7 @@ class _Part:
 
 class Shards:
     def __init__(
-        self, found: list[Found], options: SourceOptions, reading: Reading, vocab: int
+        self, found: list[Found], options: SourceOptions, reading: ReadOptions, vocab: int
     ) -> None:
         self._options, self._reading, self._vocab = options, reading, vocab
         self._are_few = sum(len(each.files) for each in found) <= _FEW_FILES
@@ -137,7 +137,7 @@ def _has_json_lines(path: Path) -> bool:
 
 
 def _read_block(
-    path: Path, reading: Reading, has_lines: Callable[[], bool], number: int
+    path: Path, reading: ReadOptions, has_lines: Callable[[], bool], number: int
 ) -> Iterator[Record]:
     """The records on the lines that begin in one block of bytes."""
     if not has_lines():

@@ -1,4 +1,4 @@
-"""The course of a run: its phases, the rows of each step, and its length in steps."""
+"""A run's phases, the rows of each step, and its length in steps."""
 
 import math
 from bisect import bisect_right
@@ -8,7 +8,7 @@ from itertools import pairwise
 from lightron_core.config.schema import Config
 
 
-class Course:
+class PhaseSchedule:
     """Rows are numbered through the whole run, so a step's follow on from the step's before."""
 
     def __init__(self, config: Config) -> None:
@@ -56,11 +56,13 @@ class Course:
 def in_steps(config: Config, epoch_rows: int | None = None) -> Config:
     """`config` with its length and warm-up in steps. A length in epochs waits for `epoch_rows`."""
     training = config.training
-    course = Course(config)
+    schedule = PhaseSchedule(config)
     if training.total_tokens:
-        steps = course.steps_to_reach(training.total_tokens, lambda each: each.training.seq_length)
+        steps = schedule.steps_to_reach(
+            training.total_tokens, lambda each: each.training.seq_length
+        )
     elif training.epochs and epoch_rows:
-        steps = course.steps_to_reach(training.epochs * epoch_rows, lambda _: 1)
+        steps = schedule.steps_to_reach(training.epochs * epoch_rows, lambda _: 1)
     elif training.epochs or training.warmup_fraction is None:
         return config
     else:

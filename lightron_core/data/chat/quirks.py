@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from lightron_core.data.chat.template import Message, Setting, Template, TemplateFailure
+from lightron_core.data.chat.template import Message, Template, TemplateFailure, TemplateInputs
 
 _QUESTION, _ANSWER, _NAME, _KEY, _VALUE, _RESULT = (f"qzx{letter}" for letter in "qankvr")
 _USER = {"role": "user", "content": _QUESTION}
@@ -18,7 +18,7 @@ _TOOLS = [
 
 
 @dataclass(frozen=True)
-class Habits:
+class TemplateQuirks:
     text_as_parts: bool = False
     """It prints content only if that is a list of parts."""
     arguments_as_text: bool = False
@@ -57,45 +57,49 @@ def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": text}}
 
 
-def find_habits(template: Template) -> Habits:
-    def sample(habits: Habits, *messages: Message, tools: Any = None, prompts: bool = False) -> str:
+def find_quirks(template: Template) -> TemplateQuirks:
+    def sample(
+        quirks: TemplateQuirks, *messages: Message, tools: Any = None, prompts: bool = False
+    ) -> str:
         try:
-            return template.render(list(map(habits.adapt, messages)), Setting(tools), prompts)
+            return template.render(
+                list(map(quirks.adapt, messages)), TemplateInputs(tools), prompts
+            )
         except TemplateFailure:
             return ""
 
-    habits, as_parts = Habits(), Habits(text_as_parts=True)
-    if _ANSWER not in sample(habits, _USER, _ASSISTANT) and _ANSWER in sample(
+    quirks, as_parts = TemplateQuirks(), TemplateQuirks(text_as_parts=True)
+    if _ANSWER not in sample(quirks, _USER, _ASSISTANT) and _ANSWER in sample(
         as_parts, _USER, _ASSISTANT
     ):
-        habits = as_parts
+        quirks = as_parts
 
     function = {"name": _NAME, "arguments": {_KEY: _VALUE}}
     calls = [{"id": _CALL_ID, "type": "function", "function": function}]
     call = {"role": "assistant", "content": "", "tool_calls": calls}
     for omits, as_text in product((False, True), repeat=2):
-        trial = replace(habits, omits_empty_content=omits, arguments_as_text=as_text)
+        trial = replace(quirks, omits_empty_content=omits, arguments_as_text=as_text)
         if _is_printed_well(sample(trial, _USER, call)):
-            habits = trial
+            quirks = trial
             break
-    if with_call := sample(habits, _USER, call):
-        without = sample(habits, _USER, _ASSISTANT | {"content": ""})
+    if with_call := sample(quirks, _USER, call):
+        without = sample(quirks, _USER, _ASSISTANT | {"content": ""})
         shown = with_call != without
-        habits = replace(habits, shows_calls=shown, shows_call_names=_NAME in with_call)
+        quirks = replace(quirks, shows_calls=shown, shows_call_names=_NAME in with_call)
 
     result = {"role": "tool", "tool_call_id": _CALL_ID, "name": _NAME, "content": _RESULT}
-    trial = replace(habits, takes_objects=True)
+    trial = replace(quirks, takes_objects=True)
     answered = sample(trial, _USER, call, result | {"content": {_RESULT: _VALUE}})
     if _RESULT in answered and repr(_RESULT) not in answered:
-        habits = trial
+        quirks = trial
 
-    at_the_end = sample(habits, _USER, _ASSISTANT).partition(_ANSWER)[2]
-    before_a_user = sample(habits, _USER, _ASSISTANT, _USER).partition(_ANSWER)[2]
-    before_a_result = sample(habits, _USER, call, result).removeprefix(with_call)
-    always_prompts = sample(habits, _USER) == sample(habits, _USER, prompts=True)
+    at_the_end = sample(quirks, _USER, _ASSISTANT).partition(_ANSWER)[2]
+    before_a_user = sample(quirks, _USER, _ASSISTANT, _USER).partition(_ANSWER)[2]
+    before_a_result = sample(quirks, _USER, call, result).removeprefix(with_call)
+    always_prompts = sample(quirks, _USER) == sample(quirks, _USER, prompts=True)
     return replace(
-        habits,
-        shows_tools=sample(habits, _USER, tools=_TOOLS) != sample(habits, _USER),
+        quirks,
+        shows_tools=sample(quirks, _USER, tools=_TOOLS) != sample(quirks, _USER),
         closes_turns=bool(at_the_end.strip()),
         stop=_stop(template, at_the_end, before_a_user.partition(_QUESTION)[0], always_prompts),
         call_stop=next(iter(template.special.findall(before_a_result)), ""),
