@@ -53,6 +53,10 @@ def tune_process(local_ranks: int, uses_cuda: bool) -> None:
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    with suppress(OSError, StopIteration):
+        # On Linux, getrusage also counts the peak of the process that started this one.
+        lines = Path("/proc/self/status").read_bytes().splitlines()
+        return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(b"VmHWM:"))
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 

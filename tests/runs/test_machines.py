@@ -2,12 +2,14 @@
 
 import os
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import datasets
 import huggingface_hub
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 import yaml
 from helpers import LIGHTRON, TORCHRUN, quick_only, run, save_reference, write_config
@@ -63,6 +65,12 @@ def test_gloo_takes_the_interface_that_leads_to_the_master(monkeypatch, rank, gi
     (store := dist.HashStore()).set(f"master address/{1 - rank}", "" if rank else "10.0.1.1")
     network.choose_interface(store, rank, 2)
     assert os.environ["GLOO_SOCKET_IFNAME"] == expected
+
+
+def test_peak_memory_leaves_out_that_of_the_parent_process():
+    held = torch.ones(1 << 30, dtype=torch.uint8)
+    code = "from lightron_core.run.machine import *; print(peak_memory(torch.device('cpu')))"
+    assert 50 << 20 < int(run(sys.executable, "-c", code).stdout) < held.nbytes
 
 
 def test_loopback_is_no_route():
