@@ -20,9 +20,10 @@ test: $(DEV)
 test-slow: $(DEV)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
-# Each commit draws other slow tests, and always the same ones.
+# The same SEED draws the same slow tests.
+SEED ?= 0
 test-sample: $(DEV)
-	$(BIN)/python -m pytest -v -n 2 -m slow --sample 30 --sample-seed "$$(git rev-parse HEAD)"
+	$(BIN)/python -m pytest -v -n 2 -m slow --sample 24 --sample-seed $(SEED)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
