@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from lightron_core.config import Config
 from lightron_core.config.schema import PluginChoice
 from lightron_core.engine.stack import PLUGINS, Stack, changes_model, instantiate, working_order
+from lightron_core.engine.trainer import declare_layout
 from lightron_core.errors import LightronError
 from lightron_core.loading.source import resolve_model
 from lightron_core.run.exporting import export_run
@@ -44,16 +45,24 @@ def _bundled() -> Iterator[Any]:
 
 def _runnable(folder: Path, choices: list[Any], **changes: Any) -> Config:
     """The stack as it is or, if it needs ranks that split rows, with the first that has them."""
-    refusal = None
+    mesh_errors, model_errors = [], []
     for extra in ([], *([choice] for choice in _bundled())):
         try:
             config = tiny_config(folder, in_working_order([*choices, *extra]), **changes)
-            ctx = dry_run(config, resolve_model(config.model), default_ranks(config)).ctx
-            if not extra or ctx.mesh.splitting("rows"):
-                return config
+            ranks = default_ranks(config)
+            declare_layout(Stack(config.plugins)).fit(ranks, config.mesh_order)
         except LightronError as error:
-            refusal = refusal or error
-    raise refusal or AssertionError
+            mesh_errors.append(error)
+            continue
+        try:
+            ctx = dry_run(config, resolve_model(config.model), ranks).ctx
+        except LightronError as error:
+            model_errors.append(error)
+            continue
+        if not extra or ctx.mesh.splitting("rows"):
+            return config
+    # If more ranks gave it a mesh, their lack is not why it was refused.
+    raise (model_errors or mesh_errors)[0]
 
 
 def check_plugin(choice: Any, companions: Sequence[Any] | None = None) -> list[str]:

@@ -90,6 +90,11 @@ def test_it_conforms_with_every_bundled_plugin(family):
     assert all("has no experts" in refusal for refusal in check_family(family))
 
 
+def test_the_kit_says_why_a_dense_family_is_refused_by_ep():
+    [refusal] = check_family("llama", companions=stack("ep 2"))
+    assert "has no experts" in refusal
+
+
 @pytest.mark.parametrize("family", ALL)
 def test_its_published_size_can_be_shrunk(tmp_path, family):
     config = tiny_config(tmp_path, [], model={"config": {"model_type": family}})
