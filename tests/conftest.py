@@ -37,8 +37,9 @@ def hub_model():
     from lightron_core.loading.hub import SMALL_FILES, WEIGHT_FILES, Hub
 
     def get(name, weights=False):
+        files = SMALL_FILES + WEIGHT_FILES if weights else SMALL_FILES
         try:
-            return Hub().fetch(name, SMALL_FILES + WEIGHT_FILES * weights, "model")
+            return Hub().fetch(name, files, "model")
         except LightronError as error:
             if os.environ.get("CI"):
                 raise

@@ -43,12 +43,14 @@ GPT2 = {
 
 def stack(text):
     """A `plugins` list from YAML, where a bare `tp 2` stands for `tp: {size: 2}`."""
-    items = yaml.safe_load(f"[{text}]")
-    words = [item.split() if isinstance(item, str) else None for item in items]
-    return [
-        {w[0]: {"size": int(w[1])}} if w and len(w) == 2 else i
-        for i, w in zip(items, words, strict=True)
-    ]
+    plugins = []
+    for item in yaml.safe_load(f"[{text}]"):
+        if isinstance(item, str) and " " in item:
+            name, size = item.split()
+            plugins.append({name: {"size": int(size)}})
+        else:
+            plugins.append(item)
+    return plugins
 
 
 def quick_only(cases, *quick):

@@ -44,14 +44,15 @@ class SeaweedFs:
         }
         (users := folder / "users.json").write_text(json.dumps({"identities": [identity]}))
         options = ports | {
-            **{
-                "ip": "127.0.0.1",
-                "ip.bind": "127.0.0.1",
-                "master.telemetry": "false",
-                "dir": folder,
-            },
-            **{"s3.config": users, "s3.port.iceberg": 0, "volume.max": 100},
-            **{"master.volumeSizeLimitMB": 256, "volume.preStopSeconds": 0},
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "dir": folder,
+            "master.telemetry": "false",
+            "master.volumeSizeLimitMB": 256,
+            "s3.config": users,
+            "s3.port.iceberg": 0,
+            "volume.max": 100,
+            "volume.preStopSeconds": 0,
         }
         self.port, self._running = ports["s3.port"], ExitStack()
         self._command = ["weed", "server", "-s3", *(f"-{k}={v}" for k, v in options.items())]

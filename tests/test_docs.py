@@ -75,9 +75,10 @@ def test_commands_in_sh_blocks_run(page, lightron, tmp_path):
         if ">" in words:
             (tmp_path / words[-1]).write_text(lightron(*words[:-2]))
         else:
-            short = words[0] == "train" and "total_steps" not in str(words)
             words = [re.sub(r"total_steps=\d{3,}", "total_steps=3", word) for word in words]
-            lightron(*words, *["training.total_steps=2"] * short)
+            if words[0] == "train" and "total_steps" not in str(words):
+                words.append("training.total_steps=2")
+            lightron(*words)
 
 
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if commands(page, "bash")))

@@ -107,5 +107,6 @@ def test_families_with_blocks_of_their_own(tmp_path, family):
         )
         for device, precision in (("cpu", "fp32"), ("cuda", "bf16"))
     ]
-    train(runs[0]), train(runs[1])
+    train(runs[0])
+    train(runs[1])
     assert losses(runs[1]) == pytest.approx(losses(runs[0]), rel=0.02)

@@ -92,7 +92,8 @@ def test_fp8_rounds_the_experts_products(tmp_path):
         tiny_config(tmp_path / str(len(p)), p, "mixtral", model_config={"hidden_size": 12})
         for p in ([], ["fp8"])
     ]
-    train(runs[0]), train(runs[1])
+    train(runs[0])
+    train(runs[1])
     assert losses(runs[0]) != losses(runs[1]) == pytest.approx(losses(runs[0]), rel=0.01)
 
 
@@ -102,7 +103,8 @@ def test_bf16_rounds_each_weight_once_a_step_and_hides_the_vocabularys_padding(t
             tmp_path / precision, stack("tp 2"), "llama", training={"precision": precision}
         )
 
-    train(rough := config("bf16")), train(exact := config("fp32"))
+    train(rough := config("bf16"))
+    train(exact := config("fp32"))
     for key in ("loss", "grad_norm"):
         found, expected = ([line[key] for line in metrics(each)] for each in (rough, exact))
         assert found == pytest.approx(expected, rel=0.01 if key == "loss" else 0.05)

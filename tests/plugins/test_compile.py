@@ -69,7 +69,8 @@ def test_no_family_breaks_the_graph_or_changes_its_gradients(tmp_path, family):
         tiny_config(tmp_path / name, plugins, family, training=training)
         for name, plugins in (("plain", []), ("compiled", [*stack(TRACED), COUNTER]))
     )
-    train(plain), train(compiled)
+    train(plain)
+    train(compiled)
     assert metrics(compiled)[-1]["breaks"] == []
     for key in ("loss", "grad_norm"):
         assert metrics(compiled)[-1][key] == pytest.approx(metrics(plain)[-1][key], rel=1e-9)

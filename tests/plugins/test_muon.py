@@ -42,11 +42,7 @@ def test_it_equals_one_process(tmp_path, text):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "text",
-    [
-        *(f"{name} 2" + ", ddp 2" * (name == "ep") for name in SEVEN),
-        ALL_SEVEN,
-    ],
+    "text", [*("ep 2, ddp 2" if name == "ep" else f"{name} 2" for name in SEVEN), ALL_SEVEN]
 )
 def test_under_each_parallelism_and_all_together(tmp_path, text):
     config = tiny_config(tmp_path, stack(text), optimizer="muon", training={"hang_timeout": 900})

@@ -118,12 +118,10 @@ def test_dpo_and_its_variants(tmp_path, models, options):
 def test_distillation(tmp_path, models, divergence):
     objective = {"distill": choice("distill", models)["distill"] | {"divergence": divergence}}
     figures, model = after_one_update(tmp_path, models, objective, {"input_ids": IDS})
-    both = [
-        (logits_of(each, IDS) / 2).log_softmax(-1) for each in (model, load_reference(models[1]))
-    ]
-    kl = F.kl_div(
-        *both[:: 1 if divergence == "forward" else -1], log_target=True, reduction="batchmean"
-    )
+    student = (logits_of(model, IDS) / 2).log_softmax(-1)
+    teacher = (logits_of(load_reference(models[1]), IDS) / 2).log_softmax(-1)
+    p, q = (teacher, student) if divergence == "forward" else (student, teacher)
+    kl = (p.exp() * (p - q)).sum(-1).mean()
     assert_agrees(figures, model, 0.7 * 4 * kl - 0.3 * logprobs_of(model, IDS).mean())
 
 

@@ -104,6 +104,9 @@ def draw_plugins(rng, sizes, is_deep):
     def coin():
         return rng.random() < 0.4
 
+    schedules = ["gpipe", "1f1b", "zero-bubble"]
+    if is_deep or sizes.get("pp") == 2:
+        schedules += ["interleaved", "zero-bubble-v", "dualpipe-v"]
     options = {
         "tp": {
             "sequence_parallel": coin(),
@@ -111,20 +114,7 @@ def draw_plugins(rng, sizes, is_deep):
             "pieces": rng.choice([1, 2, 50]),
         },
         "ep": {"rounds": rng.choice([1, 2, 50])},
-        "pp": {
-            "schedule": rng.choice(
-                [
-                    "gpipe",
-                    "1f1b",
-                    "zero-bubble",
-                    *(
-                        ["interleaved", "zero-bubble-v", "dualpipe-v"]
-                        if is_deep or sizes.get("pp") == 2
-                        else []
-                    ),
-                ]
-            )
-        },
+        "pp": {"schedule": rng.choice(schedules)},
         "fsdp2": {"reshard_after_forward": not coin(), "reshard_after_backward": not coin()},
         "ddp": {"bucket_mib": rng.choice([0.002, 25])},
     }

@@ -40,9 +40,10 @@ def test_conformance_of_what_has_no_ranks_of_its_own(choice):
 
 @pytest.mark.parametrize(("first", "second"), quick_only(combinations(SEVEN, 2), *range(0, 21, 3)))
 def test_every_pair(tmp_path, first, second):
-    pair = first, second
-    needs_tokens = set(pair) <= {"ep", "tp", "pp"} and "ep" in pair
-    verdict = verify(tmp_path, ", ".join(f"{name} 2" for name in [*pair, *["ddp"] * needs_tokens]))
+    names = [first, second]
+    if "ep" in names and set(names) <= {"ep", "tp", "pp"}:
+        names.append("ddp")  # ep needs ranks that split the tokens
+    verdict = verify(tmp_path, ", ".join(f"{name} 2" for name in names))
     assert max(verdict.errors.values()) < 1e-9
 
 
@@ -78,7 +79,8 @@ def test_every_schedule_with_fsdp2(tmp_path, schedule, fsdp2):
 @pytest.mark.parametrize("name", quick_only(SEVEN, 0, 5))
 def test_lora_with_each_of_the_seven(tmp_path, name):
     lora = "lora: {rank: 3, targets: [q_proj, v_proj, o_proj, up_proj, down_proj]}"
-    verify(tmp_path, f"{lora}, {name} 2" + ", fsdp2 2" * (name == "ep"))
+    parallelism = "ep 2, fsdp2 2" if name == "ep" else f"{name} 2"
+    verify(tmp_path, f"{lora}, {parallelism}")
 
 
 AWKWARD = {

@@ -84,7 +84,8 @@ def test_a_branch_cools_down_as_if_the_trunk_had(tmp_path, lightron):
     )
     cooldown = {"lr_schedule": "wsd", "decay_fraction": 0.5}
     direct = trunk.changed(output_dir=tmp_path / "direct", training=cooldown)
-    train(trunk), train(direct)
+    train(trunk)
+    train(direct)
     overrides = [f"training.{key}={value}" for key, value in cooldown.items()]
     said = lightron("branch", trunk.output_dir / "checkpoints/step-3", "<b>", *overrides)
     assert "lightron train '<b>/config.yaml'" in said

@@ -126,7 +126,9 @@ def test_only_a_whole_and_sound_checkpoint_counts(s3, tmp_path, monkeypatch):
 
 def test_a_job_whose_folder_was_taken_over_writes_nothing(s3, tmp_path):
     with Engine(tiny_config(tmp_path, [], "llama", output_dir=RUN)) as engine:
-        engine.train_step(), engine.save(), engine.train_step()
+        engine.train_step()
+        engine.save()
+        engine.train_step()
         s3.files.pipe_file(f"{RUN}/.owner", b"another")
         with pytest.raises(LightronError, match="another job has taken over"):
             engine.save()
@@ -185,7 +187,8 @@ def test_soak_a_campaign_survives_fifty_kills_and_an_outage(tmp_path, monkeypatc
             mid_upload += len(uploaded) > len(steps())
         config = config.changed(training={"total_steps": steps()[0] + 2})
         unbroken = config.changed(output_dir=tmp_path / "unbroken", checkpoint={"interval": 10**5})
-        train(config), train(unbroken)
+        train(config)
+        train(unbroken)
         print(f"{kind.__name__}: {len(losses(config))} steps; {mid_upload} kills in mid-upload")
         assert mid_upload and outage == ["trained on"] and len(metrics(config)) > 40
         assert losses(config) == losses(unbroken)
