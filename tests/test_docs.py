@@ -214,8 +214,8 @@ def test_an_8b_with_adapters_fits_a_card_of_24_gib():
 def test_cluster_recipes_fit_their_gpus(name):
     config = load_config(ROOT / f"configs/cluster/{name}.yaml", ["model.tokenizer=bytes"])
     plan = make_plan(config, RECIPES[name], load_machine("h100", "80GiB"))
-    print(name, plan["estimated_mfu"], plan["bound_by"], plan["warnings"])
-    assert plan["bound_by"] == "compute" or name not in ("llama-8b", "llama-70b", "moe-30b")
+    print(name, {key: plan[key] for key in ("estimated_mfu", "seconds_by_axis", "peak_memory")})
+    assert plan["bound_by"] == "compute"
     assert plan["fits"] and plan["peak_memory"] > 16 * plan["parameters"] / RECIPES[name]
 
 

@@ -11,13 +11,14 @@ from lightron_core.config import Config
 from lightron_core.config.phases import PhaseSchedule, in_steps
 from lightron_core.data.opening import LONG_ROW, short_documents, training_sources
 from lightron_core.data.stream.source import StreamedSource
+from lightron_core.engine.mesh import Mesh
 from lightron_core.errors import LightronError
 from lightron_core.loading.hub import is_hub_name
 from lightron_core.loading.source import ModelSource, resolve_model
 from lightron_core.model.decoder import Decoder
 from lightron_core.model.objective import make_objective
 from lightron_core.plan.machines import Machine
-from lightron_core.plan.rehearsal import Figures, rehearse
+from lightron_core.plan.rehearsal import Figures, Route, rehearse
 from lightron_core.plan.timing import Timing, Transfer, step_timing
 from lightron_core.remote import is_url
 from lightron_core.run.capacity import check_batch
@@ -83,6 +84,18 @@ def _short_documents(config: Config, source: ModelSource) -> Iterator[str]:
         yield warning
 
 
+def _transfer(route: Route, size: int, mesh: Mesh, machine: Machine) -> Transfer:
+    """Activations that travel between rows are those of a plugin without an axis, such as `ep`."""
+    first, last = route.ranks[0], route.ranks[-1]
+    axis = route.axis
+    for name, axes in mesh.folded.items():
+        spans_rows = any(each.splits == "rows" and each.size > 1 for each in axes)
+        is_its_group = mesh.ranks(axes) == [rank - first for rank in route.ranks]
+        if route.purpose == "activation" and spans_rows and is_its_group:
+            axis = name
+    return Transfer(size, first // machine.devices != last // machine.devices, route.purpose, axis)
+
+
 def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
     run_tokens = _tokens_of_run(config)
     config = for_planning(config)
@@ -103,22 +116,17 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
             f"this {source.config.model_type} does not run on fake tensors."
         ) from error
 
-    def crosses(group: tuple[int, ...]) -> bool:
-        return group[0] // machine.devices != group[-1] // machine.devices
-
     tokens = training.global_batch_size * training.seq_length
     flops = trainer.model.flops_per_token(training.seq_length) * tokens / ranks
     timings = []
     for stage in stages:
         transfers = [
-            Transfer(size, crosses(stage.groups[axis]), purpose, axis)
-            for (axis, purpose), size in stage.traffic.items()
+            _transfer(route, size, ctx.mesh, machine) for route, size in stage.traffic.items()
         ]
         timings.append(step_timing(flops * ctx.work_factor, ctx.idle_share, transfers, machine))
     timing = max(timings, key=lambda each: each.seconds)
-    gathered = {
-        axis for stage in stages for axis, purpose in stage.traffic if purpose == "parameter"
-    }
+    routes = [route for stage in stages for route in stage.traffic]
+    gathered = {route.axis for route in routes if route.purpose == "parameter"}
     warnings = [*_slow_gathers(timing, gathered, micro_batches), *_short_documents(config, source)]
     folded = {name: [a for a in axes if a.size > 1] for name, axes in ctx.mesh.folded.items()}
     spans = {name: [axis] for name, axis in ctx.mesh.axes.items()} | folded
@@ -158,9 +166,9 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
 def _describe(rank: int, figures: Figures) -> dict[str, Any]:
     by_axis: Counter[str] = Counter()
     by_purpose: Counter[str] = Counter()
-    for (axis, purpose), size in figures.traffic.items():
-        by_axis[axis] += size
-        by_purpose[purpose] += size
+    for route, size in figures.traffic.items():
+        by_axis[route.axis] += size
+        by_purpose[route.purpose] += size
     state = {name: getattr(figures, name) for name in ("weights", "gradients", "optimizer")}
     on_host = {"host": figures.on_host} if figures.on_host else {}
     rest = max(0, figures.peak - sum(state.values()))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,13 @@ from lightron_core.run.preflight import pretend_rank
 from lightron_core.run.second_model import attach_second, resolve_second
 
 
+class Route(NamedTuple):
+    axis: str
+    purpose: str
+    ranks: tuple[int, ...]
+    """Groups along different parts of one axis share its name, but not its links."""
+
+
 @dataclass
 class Figures:
     """Of one rank in one step, in bytes."""
@@ -34,10 +41,7 @@ class Figures:
     gradients: int
     optimizer: int
     peak: int
-    traffic: Counter[tuple[str, str]]
-    """By axis and purpose."""
-    groups: dict[str, tuple[int, ...]]
-    """The ranks of each group that carries traffic."""
+    traffic: Counter[Route]
     on_host: int = 0
     """The state that a plugin offloads from the device."""
 
@@ -47,14 +51,13 @@ class _SilentNetwork(Plugin):
 
     def __init__(self, headers: dict[int, Tensor]) -> None:
         super().__init__("plan", "plan", None)
-        self.traffic: Counter[tuple[str, str]] = Counter()
-        self.groups: dict[str, tuple[int, ...]] = {}
+        self.traffic: Counter[Route] = Counter()
         self._headers = headers
 
     @hookimpl(wrapper=True, specname="communicate")
     def count(self, request: Request) -> Any:
-        self.traffic[request.group.name, request.purpose] += request.bytes_sent
-        self.groups[request.group.name] = request.group.ranks
+        group = request.group
+        self.traffic[Route(group.name, request.purpose, group.ranks)] += request.bytes_sent
         return (yield)
 
     @hookimpl
@@ -117,9 +120,9 @@ def _rehearse(
             trainer.sum_figures(step, stop=False)
     held = [*ledger.held(), *(second.ctx.ledger.held() if second else ())]
     weights, gradients = (_bytes(e.tensor for e in each) for each in (held, ledger.trained()))
-    counted = network.traffic, network.groups
+    traffic = network.traffic
     if trainer.ctx.offloads_state and config.training.device != "cpu":
         # Gradients go too, but not all may exist at the peak, so they stay counted.
         state = weights + _bytes(moments)
-        return Figures(0, gradients, 0, meter.peak - state, *counted, on_host=state + gradients)
-    return Figures(weights, gradients, _bytes(moments), meter.peak, *counted)
+        return Figures(0, gradients, 0, meter.peak - state, traffic, on_host=state + gradients)
+    return Figures(weights, gradients, _bytes(moments), meter.peak, traffic)

@@ -148,6 +148,14 @@ def test_a_slower_machine_gives_a_longer_estimate(tmp_path, key):
     assert seconds[0] < seconds[1]
 
 
+def test_experts_within_a_machine_use_its_links_although_their_host_axis_does_not(tmp_path):
+    config = tiny_config(tmp_path, stack("ep 2, fsdp2"), "mixtral")
+    pairs = {"devices": 2, "inner_gb_per_s": 1e-3, "outer_gb_per_s": 1e-6}
+    plan = make_plan(config, 4, H100.model_copy(update=pairs))
+    sent = plan["stages"][0]["bytes_by_purpose"]["activation"]
+    assert plan["seconds_by_axis"]["ep"] == pytest.approx(sent / 1e6)
+
+
 def test_an_idle_pipeline_lowers_the_estimated_mfu(tmp_path):
     config = tiny_config(tmp_path, stack("pp 2"), "llama", training={"global_batch_size": 4})
     plan = make_plan(config, 2, H100.model_copy(update={"tflops": 1e-3}))
