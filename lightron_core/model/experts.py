@@ -81,7 +81,10 @@ class ExpertGroups:
                 total += self._matmul(gradient[rows].T, x[rows])
 
     def _busy(self, matrices: Tensor) -> list[tuple[slice, Tensor]]:
-        return [(r, matrices[n]) for n, r in enumerate(self.rows) if r.stop > r.start]
+        busy = [number for number, rows in enumerate(self.rows) if rows.stop > rows.start]
+        if is_fake(self.counts):  # `plan` counts only memory, and each expert takes the same
+            busy = busy[:1]
+        return [(self.rows[number], matrices[number]) for number in busy]
 
 
 def _exercise(is_fused: bool, draw: Any) -> list[Tensor]:
