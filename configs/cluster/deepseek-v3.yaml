@@ -4,8 +4,8 @@ output_dir: runs/deepseek-v3
 
 plugins:
   - recompute
-  - ep: {size: 32}
-  - pp: {size: 4}
+  - ep: {size: 8}  # within a machine
+  - pp: {size: 8}
   - fsdp2
 
 model:
@@ -36,8 +36,8 @@ dataset:
 
 training:
   seq_length: 4096
-  global_batch_size: 2048
-  micro_batch_size: 1
+  global_batch_size: 15360
+  micro_batch_size: 4  # the weights are too large to stay gathered, so each gather serves many rows
   total_steps: 20000
   learning_rate: 3e-4
   warmup_steps: 1000

@@ -30,8 +30,8 @@ dataset:
 
 training:
   seq_length: 4096
-  global_batch_size: 128
-  micro_batch_size: 1
+  global_batch_size: 1024
+  micro_batch_size: 8  # the weights are too large to stay gathered, so each gather serves many rows
   total_steps: 20000
   learning_rate: 3e-4
   warmup_steps: 1000

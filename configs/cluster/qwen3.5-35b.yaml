@@ -5,7 +5,8 @@ output_dir: runs/qwen3.5-35b
 plugins:
   - recompute
   - ep: {size: 8}
-  - fsdp2
+  # Gathering and reducing in every micro-batch would keep the network busier than the GPUs.
+  - fsdp2: {reshard_after_forward: false, reshard_after_backward: false}
 
 model:
   tokenizer: HuggingFaceTB/SmolLM2-135M  # name your own; the vocabulary has room for a larger one
@@ -32,7 +33,7 @@ dataset:
 
 training:
   seq_length: 4096
-  global_batch_size: 128
+  global_batch_size: 1024
   micro_batch_size: 1
   total_steps: 20000
   learning_rate: 3e-4
