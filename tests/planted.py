@@ -44,6 +44,14 @@ class DoubledGradient(Plugin):
         return (yield)
 
 
+class CountsEveryCopy(Plugin):
+    """Leaves the gradients right, and makes their norm too large."""
+
+    @hookimpl
+    def wrap_model(self, ctx):
+        ctx.ledger.is_first_copy = lambda entry: True
+
+
 class HookedGradient(Plugin):
     """Doubles a gradient through autograd's own hook."""
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightron_core.boxes import Box
 from lightron_core.config import Config
 from lightron_core.config.schema import ModelOptions
 from lightron_core.engine.ledger import Entry
@@ -142,6 +143,7 @@ def record(world: World, config: Config, trial: Trial) -> Record:
 
 def compare(world: World, config: Config, trial: Trial, record: Record) -> list[Difference]:
     found = []
+    lengths: dict[tuple[str, Box], float] = {}
     for order, stage, entry, tensor in _Run(world, config, trial).observe():
         name = entry.name if entry else None
         error = math.inf
@@ -152,8 +154,21 @@ def compare(world: World, config: Config, trial: Trial, record: Record) -> list[
                 scale = max(scale, (1e-2 if trial.by_length else 1e-4) * norm)
             expected = trial.load((stage, name))
             expected = expected[entry.box.slices] if entry else expected
+            if trial.by_length and entry and stage.startswith("gradient of"):
+                lengths[entry.name, entry.box] = trial.size(tensor)
+            if trial.by_length and stage.startswith("gradient norm"):
+                expected = _norm_of_parts(world.gather(lengths))
             if expected.shape == tensor.shape:
                 error = trial.size(tensor.detach().cpu() - expected) / (scale or 1.0)
         error = math.inf if math.isnan(error) else error
         found.append(Difference(order, world.rank, stage, name, error))
     return found
+
+
+def _norm_of_parts(lengths_by_rank: list[dict[tuple[str, Box], float]]) -> Tensor:
+    """The norm of the stack's own gradients, with each part counted once.
+
+    In bf16 the reported norm is held to this. How far one process's norm is from fp64's is luck.
+    """
+    parts = {part: length for lengths in lengths_by_rank for part, length in lengths.items()}
+    return torch.tensor(math.hypot(*parts.values()), dtype=torch.float64)

@@ -48,6 +48,11 @@ def test_a_right_stack_passes_in_bf16(tmp_path, family):
     assert assert_equal_to_one_process(config, precision="bf16").tolerance < 0.25
 
 
+def test_a_wrong_norm_of_right_gradients_is_found_in_bf16(tmp_path):
+    config = tiny_config(tmp_path, stack("ddp 2, planted:CountsEveryCopy"))
+    assert "the gradient norm of step 1" in verify(config, precision="bf16").failure
+
+
 def test_a_term_without_a_gradient_is_found_although_both_sides_have_it(tmp_path):
     verdict = verify(tiny_config(tmp_path, stack("planted:GradientlessZLoss, ddp 2"), "llama"))
     assert "finite differences" in verdict.failure and "GradientlessZLoss" in verdict.failure
