@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from helpers import check_stack, losses, metrics, stack
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightron_core import Engine, Kernel, Operation
 from lightron_core.model.activations import GATING
@@ -77,6 +78,7 @@ def test_the_call_of_flash_linear_attention_on_the_rule_token_by_token():
     delta_rule.DELTA_RULE.prove(partial(delta_rule._on_documents, as_documented), CPU, 8, 6)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU kernel takes no scale for each row")
 def test_the_call_of_the_scaled_matmul():
     fp8.PRODUCT.prove(partial(fp8._scaled, fp8.quantise), CPU)
 
@@ -97,6 +99,17 @@ def test_fp8_rounds_the_experts_products(tmp_path):
     assert losses(runs[0]) != losses(runs[1]) == pytest.approx(losses(runs[0]), rel=0.01)
 
 
+class RecordsRounding(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        if operator is torch.ops.aten._to_copy.default and arguments[0].dtype == torch.float32:
+            self.shapes.append(arguments[0].shape)
+        return operator(*arguments, **named or {})
+
+
 def test_bf16_rounds_each_weight_once_a_step_and_hides_the_vocabularys_padding(tmp_path):
     def config(precision):
         return tiny_config(
@@ -108,18 +121,9 @@ def test_bf16_rounds_each_weight_once_a_step_and_hides_the_vocabularys_padding(t
     for key in ("loss", "grad_norm"):
         found, expected = ([line[key] for line in metrics(each)] for each in (rough, exact))
         assert found == pytest.approx(expected, rel=0.01 if key == "loss" else 0.05)
-    with (
-        Engine(rough.changed(plugins=[])) as engine,
-        torch.profiler.profile(record_shapes=True) as run,
-    ):
+    with Engine(rough.changed(plugins=[])) as engine, RecordsRounding() as record:
         engine.train_step()
-    casts = [
-        e
-        for e in run.events()
-        if e.name == "aten::_to_copy"
-        and (e.input_shapes[0], e.input_dtypes[0]) == ([29, 24], "float")
-    ]
-    assert len(casts) == 3 * 2  # gate and up of three layers, for four micro-batches
+    assert record.shapes.count((29, 24)) == 3 * 2  # gate and up of three layers; four micro-batches
 
 
 class Doubled(NextToken):
