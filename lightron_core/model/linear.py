@@ -11,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightron_core.engine.gradients import gradient_dtype, gradient_of
+from lightron_core.engine.gradients import gradient_dtype
 from lightron_core.engine.opaque import opaque
 from lightron_core.engine.protocols import Backlog
 from lightron_core.engine.rounding import rounded
+from lightron_core.model import onednn
 from lightron_core.model.kernels import Kernel, Operation
 from lightron_core.parameters import Init, declare
 
@@ -60,23 +61,29 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, module: "Linear") -> Tensor:
         ctx.save_for_backward(x)
-        ctx.weight, ctx.module = weight, module
-        return module.matmul(x, rounded(weight, x.dtype).T)
+        ctx.weight = weight
+        ctx.backlog = module.backlog
+        ctx.matmul = module.matmul
+        if ctx.matmul is torch.matmul and onednn.is_faster(x, weight):
+            ctx.matmul = onednn.matmul
+        return ctx.matmul(x, rounded(weight, x.dtype).T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        [x], weight, matmul = ctx.saved_tensors, ctx.weight, ctx.module.matmul
+        [x], weight, matmul = ctx.saved_tensors, ctx.weight, ctx.matmul
 
         def add_weight_gradient() -> None:
             left = gradient.flatten(0, -2).T
             right = x.flatten(0, -2)
             if matmul is torch.matmul:
                 weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight))
+            elif weight.grad is None:
+                weight.grad = matmul(left, right).to(gradient_dtype(weight))
             else:
-                gradient_of(weight).add_(matmul(left, right))
+                weight.grad += matmul(left, right)
 
         if weight.requires_grad:
-            ctx.module.backlog.submit(add_weight_gradient)
+            ctx.backlog.submit(add_weight_gradient)
         return matmul(gradient, rounded(weight, x.dtype)), None, None
 
 

@@ -1,0 +1,38 @@
+"""oneDNN's products. The tests choose them on any CPU, though a run does so only on some."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lightron_core import Init, Linear
+from lightron_core.model import onednn
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype", "products"),
+    [(256, torch.float32, 6), (255, torch.float32, 0), (256, torch.float64, 0)],
+)
+def test_a_linear_layer_adds_up_the_same_gradients(monkeypatch, length, dtype, products):
+    calls = []
+    matmul = onednn.matmul
+    monkeypatch.setattr(onednn, "suits_this_cpu", lambda: True)
+    monkeypatch.setattr(onednn, "matmul", lambda *pair: calls.append(1) or matmul(*pair))
+    torch.manual_seed(0)
+    layer = Linear(("hidden", 131), ("ffn", 150), Init())
+    layer.weight = torch.nn.Parameter(torch.randn(150, 131, dtype=dtype))
+    weight = layer.weight.detach().double().requires_grad_()
+
+    for _ in range(2):
+        wide = torch.randn(2, length, 200, dtype=dtype, requires_grad=True)
+        exact = wide.detach().double().requires_grad_()
+        gradient = torch.randn(2, length, 150, dtype=dtype)
+        y = layer(wide[..., :131]).mul_(2)  # an input with gaps, and an output changed in place
+        expected = F.linear(exact[..., :131], weight) * 2
+        y.backward(gradient)
+        expected.backward(gradient.double())
+        pairs = [(y, expected), (wide.grad, exact.grad), (layer.weight.grad, weight.grad)]
+        for ours, theirs in pairs:
+            assert (ours - theirs).norm() < 1e-6 * theirs.norm()
+    assert len(calls) == products
