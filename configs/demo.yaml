@@ -22,7 +22,7 @@ training:
   global_batch_size: 16
   micro_batch_size: 8
   total_steps: 500
-  learning_rate: 5e-3
+  learning_rate: 1e-3
   lr_schedule: wsd
   warmup_steps: 20
   device: cpu
