@@ -1,4 +1,4 @@
-"""oneDNN's products. The tests choose them on any CPU, though a run does so only on some."""
+"""oneDNN's products, which a run takes only on some CPUs."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from lightron_core import Init, Linear
 from lightron_core.model import onednn
+from lightron_core.testing import assert_equal_to_one_process, tiny_config
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
@@ -36,3 +37,15 @@ def test_a_linear_layer_adds_up_the_same_gradients(monkeypatch, length, dtype, p
         for ours, theirs in pairs:
             assert (ours - theirs).norm() < 1e-6 * theirs.norm()
     assert len(calls) == products
+
+
+@pytest.mark.skipif(not onednn.suits_this_cpu(), reason="runs on this CPU do not use oneDNN")
+@pytest.mark.parametrize(
+    "plugin",
+    ["ddp", "fsdp2", {"tp": {"sequence_parallel": True}}, {"pp": {"schedule": "zero-bubble"}}],
+)
+def test_wide_layers_give_the_gradients_of_one_process(tmp_path, plugin):
+    widths = {"hidden_size": 132, "intermediate_size": 256, "initializer_range": 0.02}
+    rows = {"seq_length": 512, "global_batch_size": 8}
+    config = tiny_config(tmp_path, [plugin], "llama", model_config=widths, training=rows)
+    assert_equal_to_one_process(config, 2, full=True, precision="fp32")
