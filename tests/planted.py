@@ -11,7 +11,6 @@ from lightron_core import (
     Attention,
     AxisOptions,
     Experts,
-    Handle,
     Options,
     Plugin,
     RmsNorm,
@@ -119,73 +118,6 @@ class SpikeAtStep10(Plugin):
         return done
 
 
-class NcclRules(Plugin):
-    """A transport as strict as NCCL, on gloo.
-
-    A group's requests run one after another, in a thread that stands for its stream. Inputs are
-    read only then, and a send ends only when it is received. Results are poison until `wait`.
-    """
-
-    @hookimpl
-    def wrap_model(self):
-        self.streams = {}
-
-    @hookimpl
-    def communicate(self, ctx, request):
-        from concurrent.futures import ThreadPoolExecutor
-        from dataclasses import replace
-
-        inputs = [request.input, *(tensor for _, tensor in request.sends)]
-        outputs = [request.output, *(tensor for _, tensor in request.receives)]
-        in_place = (
-            request.output.numel()
-            and request.input.untyped_storage().data_ptr()
-            == request.output.untyped_storage().data_ptr()
-        )
-        originals = [tensor.clone() for tensor in inputs]
-        results = [tensor.clone() for tensor in outputs]
-        for tensor in outputs:
-            tensor.fill_(float("nan") if tensor.is_floating_point() else 111)
-        same = request.input is request.output
-        hidden = replace(
-            request,
-            input=results[0] if same else originals[0],
-            output=results[0],
-            sends=[(peer, t) for (peer, _), t in zip(request.sends, originals[1:], strict=True)],
-            receives=[
-                (peer, t) for (peer, _), t in zip(request.receives, results[1:], strict=True)
-            ],
-        )
-        stream = self.streams.setdefault(request.group, ThreadPoolExecutor(1))
-        running = stream.submit(lambda: ctx.pass_on(self, hidden).wait())
-
-        def finish():
-            running.result()
-            for tensor, original in zip(inputs, originals, strict=True):
-                assert in_place or torch.equal(tensor, original), "an input changed in flight"
-            for tensor, result in zip(outputs, results, strict=True):
-                tensor.copy_(result)
-
-        return Handle(finish)
-
-
-class SynchronisingDevice(NcclRules):
-    """Before each pass it waits for all that it has begun, as a GPU does when it frees memory."""
-
-    @hookimpl(wrapper=True)
-    def schedule_step(self, step):
-        def synchronised(run):
-            def action(*arguments):
-                for stream in self.streams.values():
-                    stream.submit(lambda: None).result()
-                return run(*arguments)
-
-            return action
-
-        step.forward, step.backward = synchronised(step.forward), synchronised(step.backward)
-        return (yield)
-
-
 class ExtraFields(Plugin):
     """Adds fields before any cut, and checks them in the model. It must come last in a stack."""
 
@@ -249,26 +181,6 @@ class WrongArgument(Plugin):
 
 class FromTheFuture(Plugin):
     api_version = 99
-
-
-def backwards_in_reverse(ranks, stages, micro_batches):
-    """gpipe, but odd ranks take their micro-batches from the other end."""
-
-    def plan(rank):
-        order = list(range(micro_batches))[:: -1 if rank % 2 else 1]
-        return [(kind, rank, index) for kind in "FIW" for index in order]
-
-    return [plan(rank) for rank in range(ranks)]
-
-
-def deadlocking(ranks, stages, micro_batches):
-    plans = backwards_in_reverse(ranks, stages, micro_batches)
-    plans[0] = [(kind, 0, index) for index in range(micro_batches) for kind in "FB"]
-    return plans
-
-
-def forgetful(ranks, stages, micro_batches):
-    return [plan[:-1] for plan in backwards_in_reverse(ranks, stages, micro_batches)]
 
 
 class SecondFault(Fault):
@@ -390,17 +302,3 @@ class BlindSequenceSplit(Plugin):
     @hookimpl
     def build_mesh(self, layout):
         layout.add_axis(self, "sequence", 2)
-
-
-def v_shaped(ranks, stages, micro_batches):
-    """Every forward and then every backward pass, for the placement [0, 1, 1, 0]."""
-    order = [("F", s) for s in range(stages)] + [("B", s) for s in reversed(range(stages))]
-    return [
-        [
-            (kind, s, i)
-            for kind, s in order
-            if rank == min(s, stages - 1 - s)
-            for i in range(micro_batches)
-        ]
-        for rank in range(ranks)
-    ]

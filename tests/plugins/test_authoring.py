@@ -7,7 +7,7 @@ from helpers import ROOT, check_stack, console_of, metrics, stack, stored
 from lightron_core import Box, LightronError, export
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
 
-V_SHAPED = {"size": 2, "schedule": "planted:v_shaped", "placement": [0, 1, 1, 0]}
+V_SHAPED = {"size": 2, "schedule": "own_schedules:v_shaped", "placement": [0, 1, 1, 0]}
 
 
 def test_a_plugin_hears_of_rates_evaluations_and_saves_and_may_stop_the_run(tmp_path):

@@ -35,7 +35,7 @@ def test_receives_that_are_posted_only_when_needed_would_deadlock():
 
 @pytest.mark.parametrize("name", ["interleaved", *V_SHAPED])
 def test_a_device_that_synchronises_before_each_action(tmp_path, name):
-    plugins = stack(f"planted:SynchronisingDevice, pp: {{size: 2, schedule: {name}}}")
+    plugins = stack(f"transports:SynchronisingDevice, pp: {{size: 2, schedule: {name}}}")
     training = {"micro_batch_size": 1, "hang_timeout": 40}
     assert_equal_to_one_process(tiny_config(tmp_path, plugins, "llama", training=training))
 
@@ -83,7 +83,7 @@ def connect_as_on_gpus(world, config):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_links_connect_one_after_another_without_deadlock(tmp_path, ranks):
-    plugins = stack("planted:NcclRules, pp: {schedule: interleaved}")
+    plugins = stack("transports:NcclRules, pp: {schedule: interleaved}")
     config = tiny_config(tmp_path, plugins, model_config={"num_hidden_layers": 6})
     assert run_ranks(connect_as_on_gpus, ranks, config) == [[False, False, True, True]] * ranks
 

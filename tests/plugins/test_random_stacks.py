@@ -120,7 +120,7 @@ def draw_plugins(rng, sizes, is_deep):
     }
     plugins = [{name: {"size": size, **options.get(name, {})}} for name, size in sizes.items()]
     recompute = {"recompute": {"mode": rng.choice(["full", "selective"])}}
-    for extra in (recompute, rng.choice(["ring-collectives", "shm", "planted:NcclRules"])):
+    for extra in (recompute, rng.choice(["ring-collectives", "shm", "transports:NcclRules"])):
         if coin():
             plugins.insert(rng.randint(0, len(plugins)), extra)
     return plugins

@@ -14,7 +14,7 @@ SCHEDULES = [
     "zero-bubble",
     "zero-bubble-v",
     "dualpipe-v",
-    "planted:backwards_in_reverse",
+    "own_schedules:backwards_in_reverse",
 ]
 TRACED = {"compile": {"backend": "aot_eager"}}
 
@@ -175,11 +175,11 @@ def test_mesh_order_and_a_router_bias(tmp_path):
     ),
 )
 def test_under_nccls_rules(tmp_path, text):
-    verify(tmp_path, f"planted:NcclRules, {text}")
+    verify(tmp_path, f"transports:NcclRules, {text}")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transport", ["", "planted:NcclRules, "])
+@pytest.mark.parametrize("transport", ["", "transports:NcclRules, "])
 def test_all_seven_on_64_ranks(tmp_path, transport):
     config = tiny_config(
         tmp_path,

@@ -19,7 +19,7 @@ BF16 = {"precision": "bf16"}
             ("tp: {size: 2, sequence_parallel: true}, fsdp2", 4, 29),
             ("tp 2, pp: {size: 2, schedule: interleaved}", 4, 7),
             ("pp: {size: 2, schedule: zero-bubble}, fsdp2", 4, 29),
-            ("pp: {schedule: 'planted:backwards_in_reverse'}", 2, 13),
+            ("pp: {schedule: 'own_schedules:backwards_in_reverse'}", 2, 13),
             ("recompute, cp-ulysses 2, cp-ring 2", 4, 3),
             ("planted:MissingSum 2", 2, 7),
         ],
