@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 import io
+import math
 import os
 import re
 import time
@@ -36,16 +37,20 @@ def as_path(name: str | Path) -> Path:
 
 
 def retried(action: Callable[[], T], may_pass: Callable[[Exception], bool]) -> T:
-    """`action()`, tried again after longer and longer pauses for $LIGHTRON_RETRY_SECONDS."""
+    """`action()`, tried again after longer and longer pauses.
+
+    It gives up $LIGHTRON_RETRY_SECONDS after the first failure, however long that attempt took.
+    """
     text = os.environ.get("LIGHTRON_RETRY_SECONDS", "120")
     if not re.fullmatch(r"\d+\.?\d*", text):
         raise LightronError(f"LIGHTRON_RETRY_SECONDS: found {text!r}, expected a number.")
-    deadline = time.monotonic() + float(text)
+    deadline = math.inf
     pause = 0.1
     while True:
         try:
             return action()
         except Exception as error:
+            deadline = min(deadline, time.monotonic() + float(text))
             if not may_pass(error) or time.monotonic() + pause > deadline:
                 raise
         time.sleep(pause)

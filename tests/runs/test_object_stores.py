@@ -155,6 +155,19 @@ def test_a_request_is_retried_until_the_time_is_up(tmp_path, monkeypatch):
         path.read_bytes()
 
 
+def test_an_upload_that_fails_after_an_hour_is_retried(monkeypatch):
+    clock, failures = [0], [ConnectionError("reset")]
+
+    def upload():
+        clock[0] += 3600
+        if failures:
+            raise failures.pop()
+        return "done"
+
+    monkeypatch.setattr(remote.time, "monotonic", lambda: clock[0])
+    assert remote.retried(upload, lambda error: True) == "done"
+
+
 @pytest.mark.slow
 def test_soak_a_campaign_survives_fifty_kills_and_an_outage(tmp_path, monkeypatch):
     """It takes SeaweedFS if `weed` is installed, and else moto."""
