@@ -5,6 +5,19 @@ import torch
 from lightron_core import Handle, Plugin, hookimpl
 
 
+def check_devices(ctx, request):
+    """A tensor's device picks gloo or NCCL, so ranks that differ in it wait for each other for ever.
+
+    Each rank can check this alone: a step's large tensors are where its weights or activations are.
+    """
+    transfers = [tensor for _, tensor in (*request.sends, *request.receives)]
+    tensors = transfers if request.operation == "exchange" else [request.input, request.output]
+    found = {tensor.device.type for tensor in tensors}
+    assert len(found) <= 1, f"{request.describe()} mixes {found}"
+    if request.purpose in ("activation", "gradient", "parameter") and not ctx.offloads_state:
+        assert found <= {ctx.device.type}, f"{request.describe()} is on {found}, not {ctx.device}"
+
+
 class NcclRules(Plugin):
     """A transport as strict as NCCL, on gloo.
 
@@ -21,6 +34,7 @@ class NcclRules(Plugin):
         from concurrent.futures import ThreadPoolExecutor
         from dataclasses import replace
 
+        check_devices(ctx, request)
         inputs = [request.input, *(tensor for _, tensor in request.sends)]
         outputs = [request.output, *(tensor for _, tensor in request.receives)]
         in_place = (

@@ -70,6 +70,11 @@ class Context:
         self.last_started = ""
         self.progress = 0
 
+    @property
+    def _state_device(self) -> torch.device:
+        """Where weights, gradients and the optimizer's state are kept."""
+        return torch.device("cpu") if self.offloads_state else self.device
+
     def count_micro_batches(self, rows: int, micro_batch_size: int | None = None) -> int:
         """How many micro-batches every rank runs in a step of `rows` rows."""
         sharers = math.prod(axis.size for axis in self.mesh.splitting("rows"))

@@ -67,7 +67,7 @@ class WholeMatrices:
     """Make it in `Optimizer.set_up`, alike on all ranks. An entry may be a stack of them."""
 
     def __init__(self, ctx: Context, entries: Sequence[Entry]) -> None:
-        self._entries = entries
+        self._ctx, self._entries = ctx, entries
         apart = {axis.name for entry in entries for axis in entry.axes(Role.DIVERGED)}
         self._group = ctx.mesh.group(*(a for a in ctx.mesh.axes.values() if a.name not in apart))
 
@@ -93,7 +93,8 @@ class WholeMatrices:
                     if holder in matrix.senders:
                         to_owners.receives[holder].append(whole[box.slices])
                     to_holders.sends[holder].append(whole[box.slices])
-        like = next(iter(parts.values()), torch.empty(0))
+        # The device picks the backend, so a rank without parts must name the others' device.
+        like = next(iter(parts.values()), torch.empty(0, device=self._ctx._state_device))
         to_owners.run(like)
         for (rows, columns), wholes in owned.items():
             size = max(1, _BATCH_ELEMENTS // (rows * columns))

@@ -106,8 +106,7 @@ class Trainer(Generic[ModelT]):
                     entry.assign(nn.Parameter(parameter.to(dtype), entry.trainable))
 
     def allocate(self) -> None:
-        ctx = self.ctx
-        ctx.ledger.allocate(torch.device("cpu") if ctx.offloads_state else ctx.device, ctx.device)
+        self.ctx.ledger.allocate(self.ctx._state_device, self.ctx.device)
 
     def deal(self, rows: range, micro_batch_size: int | None = None) -> list[range]:
         """This rank's micro-batches of `rows`. Every rank gets as many, if need be empty ones."""

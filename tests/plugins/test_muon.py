@@ -3,9 +3,12 @@
 import pytest
 import torch
 from helpers import ALL_SEVEN, SEVEN, check_stack, stack
+from transports import check_devices
 
-from lightron_core import Engine
-from lightron_core.run.preflight import default_ranks
+from lightron_core import Engine, Handle, Plugin, hookimpl
+from lightron_core.loading.source import resolve_model
+from lightron_core.run.assembly import assemble
+from lightron_core.run.preflight import default_ranks, pretend_rank
 from lightron_core.testing import assert_equal_to_one_process, check_optimizer, tiny_config
 
 
@@ -38,6 +41,28 @@ def test_it_takes_the_projections_and_leaves_the_rest_to_adamw(tmp_path):
 @pytest.mark.parametrize("text", ["tp 2, ep 2, fsdp2 2", "cp-ring 2, pp 2, fsdp2 1", "lora, ddp 3"])
 def test_it_equals_one_process(tmp_path, text):
     assert_equal_to_one_process(tiny_config(tmp_path, stack(text), optimizer="muon"))
+
+
+class ChecksDevices(Plugin):
+    @hookimpl
+    def communicate(self, ctx, request):
+        check_devices(ctx, request)
+        ctx.facts[request.purpose] = request.input.device.type
+        request.output.zero_()
+        return Handle()
+
+
+def test_a_rank_without_matrices_communicates_on_the_others_device(tmp_path):
+    plugins = [*stack("pp: {size: 2}"), f"{__file__}:ChecksDevices"]
+    config = tiny_config(
+        tmp_path, plugins, "llama", optimizer="muon", model={"frozen": ["layers.0", "layers.1"]}
+    )
+    with pretend_rank(0, 2):
+        trainer = assemble(config, resolve_model(config.model), torch.device("meta"))
+        held = {entry.name for entry in trainer.ctx.ledger.trained()}
+        assert held == {"model.embed_tokens.weight"}
+        trainer.optimizer._optimizer.update(trainer.ctx, [], 1)
+    assert trainer.ctx.facts["parameter"] == "meta"
 
 
 @pytest.mark.slow
