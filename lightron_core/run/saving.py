@@ -2,7 +2,6 @@
 
 import shutil
 import threading
-import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightron_core.checkpoint.copies import checksum, digest, drifted
 from lightron_core.checkpoint.folder import (
     FORMAT,
     CheckpointFolder,
@@ -21,7 +21,7 @@ from lightron_core.checkpoint.folder import (
 )
 from lightron_core.checkpoint.origin import CARRIED, Origin
 from lightron_core.checkpoint.places import sync, write_durably
-from lightron_core.checkpoint.state import HeldTensor, held_state, layout_of
+from lightron_core.checkpoint.state import held_state, layout_of
 from lightron_core.checkpoint.storage import WEIGHTS, Piece, Pieces, write_pieces
 from lightron_core.checkpoint.tensor_files import write_safetensors
 from lightron_core.engine.mesh import NEVER
@@ -70,13 +70,7 @@ class Saver:
         self.wait()
         notify(self._trainer.ctx.before_save, step)
         background = self._config.checkpoint.background
-        # Weights that another rank writes are kept too, to see that the copies still agree.
-        state = [
-            held._replace(tensor=_on_host(held.tensor, copy=background))
-            for trainer in self._trainers
-            for held in held_state(trainer)
-            if held.writer == self._rank or held.piece.key.startswith(WEIGHTS)
-        ]
+        state, digests = self._stage(copy=background)
         if self._trainer.ctx.device.type == "cuda":
             torch.cuda.synchronize()
         options, optimizer = self._config.checkpoint, self._trainer.optimizer
@@ -90,7 +84,7 @@ class Saver:
             ),
         }
         records = self._folder.records() if self._rank == 0 else {}
-        self._pending = self._worker.submit(self._save, progress, state, records, spared)
+        self._pending = self._worker.submit(self._save, progress, state, digests, records, spared)
         if not background:
             self.wait()
 
@@ -107,6 +101,18 @@ class Saver:
 
     def close(self) -> None:
         self._worker.shutdown(wait=False)
+
+    def _stage(self, copy: bool) -> tuple[dict[Piece, Tensor], dict[Piece, Tensor]]:
+        """On the host: what this rank writes, and a digest of each weight that has copies."""
+        state, digests = {}, {}
+        may_differ = bool(self._trainer.ctx.stack.inexact)
+        for trainer in self._trainers:
+            for held in held_state(trainer):
+                if held.writer == self._rank:
+                    state[held.piece] = _on_host(held.tensor, copy)
+                if held.has_copies and held.piece.key.startswith(WEIGHTS) and not may_differ:
+                    digests[held.piece] = _on_host(digest(held.tensor), copy=False)
+        return state, digests
 
     def _uploading(self) -> AbstractContextManager[None]:
         """An upload may take any time. It ends by itself if the store stays away."""
@@ -146,7 +152,8 @@ class Saver:
     def _save(
         self,
         progress: dict[str, Any],
-        state: list[HeldTensor],
+        state: dict[Piece, Tensor],
+        digests: dict[Piece, Tensor],
         records: dict[str, bytes],
         spared: Collection[int],
     ) -> None:
@@ -158,8 +165,10 @@ class Saver:
             self._checkpoints.make_room(step)
 
         try:
-            self._on_first_rank(self._inspect(state), begin)
-            self._write(step, {h.piece: h.tensor for h in state if h.writer == self._rank})
+            broken = [piece.key for piece, tensor in state.items() if not tensor.isfinite().all()]
+            checksums = {piece: checksum(each) for piece, each in digests.items()}
+            self._on_first_rank((broken, checksums), begin)
+            self._write(step, state)
             state.clear()
             self._on_first_rank(self._hand_in(step), partial(self._publish, progress, spared))
         except LightronError as error:
@@ -170,17 +179,6 @@ class Saver:
                 f"the checkpoint of step {step} was not saved in {self._checkpoints.path}: "
                 f"{str(error).rstrip('.')}. Earlier checkpoints are untouched."
             ) from None
-
-    def _inspect(self, state: list[HeldTensor]) -> tuple[list[str], dict[Piece, int]]:
-        """The keys whose values are not finite, and a checksum of each weight that has copies."""
-        broken = [
-            h.piece.key for h in state if h.writer == self._rank and not h.tensor.isfinite().all()
-        ]
-        compared = [h for h in state if h.has_copies and h.piece.key.startswith(WEIGHTS)]
-        if self._trainer.ctx.stack.inexact:  # its copies may differ on purpose
-            compared = []
-        as_bytes = {h.piece: h.tensor.reshape(-1).view(torch.uint8).numpy() for h in compared}
-        return broken, {piece: zlib.crc32(array.data) for piece, array in as_bytes.items()}
 
     def _write(self, step: int, own: dict[Piece, Tensor]) -> None:
         """A rank that may not write sends its pieces to its writer, who holds one at a time."""
@@ -284,14 +282,11 @@ class _Relay:
 
 
 def _judge(reports: list[tuple[list[str], dict[Piece, int]]]) -> None:
-    seen: dict[Piece, tuple[int, int]] = {}
-    for rank, (broken, checksums) in enumerate(reports):
+    for rank, (broken, _) in enumerate(reports):
         if broken:
             raise LightronError(f"{broken[0]} is not finite on rank {rank}")
-        for piece, checksum in checksums.items():
-            first, expected = seen.setdefault(piece, (rank, checksum))
-            if checksum != expected:
-                raise LightronError(
-                    f"the copies of {piece.key.removeprefix(WEIGHTS)} on ranks {first} and {rank} "
-                    "have drifted apart. Run `lightron verify`; if it passes, suspect the hardware"
-                )
+    for piece, (first, other) in drifted([checksums for _, checksums in reports]).items():
+        raise LightronError(
+            f"the copies of {piece.key.removeprefix(WEIGHTS)} on ranks {first} and {other} "
+            "have drifted apart. Run `lightron verify`; if it passes, suspect the hardware"
+        )

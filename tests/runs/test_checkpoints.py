@@ -9,8 +9,10 @@ import pytest
 import torch
 from helpers import ROOT, checkpoints, fault, losses, metrics, quick_only, stack, stored
 
-from lightron_core import LightronError, Plugin, hookimpl, load_config
+from lightron_core import Engine, LightronError, Plugin, hookimpl, load_config
+from lightron_core.checkpoint.copies import checksum, digest
 from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, describe_file
+from lightron_core.checkpoint.state import held_state
 from lightron_core.run import loop
 from lightron_core.run.exporting import export_run
 from lightron_core.testing import run_ranks, tiny_config, train
@@ -242,6 +244,27 @@ def test_bad_weights_are_not_saved(tmp_path, kind, message):
     with pytest.raises(LightronError, match=message):
         train(config, 2)
     assert checkpoints(config) == ["step-2"]
+
+
+def staged_and_held_bytes(world, config):
+    with Engine(config, world) as engine:
+        staged = engine._saver._stage(copy=True)
+        held = [each.tensor for each in held_state(engine._trainer)]
+    return [sum(t.nbytes for t in each) for each in (staged[0].values(), held)]
+
+
+def test_replicas_stage_only_what_they_write(tmp_path):
+    sizes = run_ranks(staged_and_held_bytes, 3, tiny_config(tmp_path, ["lora", "ddp"]))
+    assert sum(staged for staged, _ in sizes) == sizes[0][1]
+    assert max(staged for staged, _ in sizes) < 0.4 * sizes[0][1]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_digest_sees_roundings_that_cancel(dtype):
+    weight = torch.ones(2, 3, 4, dtype=dtype)
+    rounded = weight.clone()
+    rounded[0, 0, :2] = weight[0, 0, :2].nextafter(torch.tensor([2, 0], dtype=dtype))
+    assert checksum(digest(weight)) == checksum(digest(weight.clone())) != checksum(digest(rounded))
 
 
 class FullDisk(Plugin):
