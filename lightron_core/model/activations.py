@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightron_core.model.kernels import Kernel, Operation, fused
+from lightron_core.model.fusing import fused
+from lightron_core.model.kernels import Kernel, Operation
 
 
 class Activation(NamedTuple):

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightron_core.batches import Batch
 from lightron_core.engine.opaque import chain_calls, give_carrier
+from lightron_core.model.fusing import compiled
 from lightron_core.model.layers import Layer
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
@@ -19,7 +20,6 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
     # Reductions chosen by timing would differ between ranks, and copies of a weight would drift.
     "deterministic": True,
 }
-_MOST_GRAPHS = 64  # for each kind of layer: training or not, one row or several, and so on
 
 
 @cache
@@ -41,7 +41,7 @@ def compile_layer(layer: Layer, backend: str) -> None:
     options = None
     if backend == "inductor":
         options = _INDUCTOR_OPTIONS | {"post_grad_custom_post_pass": _chaining()}
-    compute = torch.compile(layer.compute, backend=backend, options=options)
+    compute = compiled(layer.compute, type(layer).__name__, backend=backend, options=options)
     is_ready = False
 
     def run(x: Any, batch: Batch, phases: Any) -> Any:
@@ -54,7 +54,6 @@ def compile_layer(layer: Layer, backend: str) -> None:
         for tensor in tree_leaves((x, phases, batch.fields)):
             if isinstance(tensor, Tensor):
                 torch._dynamo.maybe_mark_dynamic(tensor, [0, 1])
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
-            return compute(x, batch, phases)
+        return compute(x, batch, phases)
 
     vars(layer)["compute"] = run

@@ -13,7 +13,8 @@ from torch._subclasses.fake_tensor import is_fake
 
 from lightron_core.engine.rounding import rounded
 from lightron_core.model.embedding import localise
-from lightron_core.model.kernels import Kernel, Operation, fused
+from lightron_core.model.fusing import fused
+from lightron_core.model.kernels import Kernel, Operation
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.parameters import Init, declare

@@ -107,17 +107,6 @@ def _loaded(kernel: Kernel, device: torch.device) -> Any:
         return None
 
 
-def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as Inductor compiles it. It times nothing, so all ranks get the same bits."""
-    compiled = torch.compile(function, dynamic=True, options={"deterministic": True})
-
-    def run(*arguments: Any) -> Any:
-        with torch.no_grad():  # so that neither mode nor `requires_grad` makes another graph
-            return compiled(*(x.detach() if isinstance(x, Tensor) else x for x in arguments))
-
-    return run
-
-
 def choose_for(model: torch.nn.Module, device: torch.device) -> dict[str, Choice]:
     """A module lists what it needs in `operations`, each as (operation, *variant)."""
     needs = {need: None for each in model.modules() for need in getattr(each, "operations", ())}

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightron_core.model.kernels import Kernel, Operation, fused
+from lightron_core.model.fusing import fused
+from lightron_core.model.kernels import Kernel, Operation
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.spec import Unsupported
 

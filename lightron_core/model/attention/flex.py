@@ -1,6 +1,7 @@
 """Attention with a cap on its scores, on FlexAttention."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -8,19 +9,23 @@ from torch import Tensor
 
 from lightron_core.batches import to_device
 from lightron_core.model.attention.mask import Mask
+from lightron_core.model.fusing import compiled
 
 
 class Flex:
-    def __init__(self, compile_with: Callable[..., Any] = torch.compile) -> None:
+    def __init__(self, compile_with: Callable[..., Any] = compiled) -> None:
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-        self._attend, self._make_blocks = map(compile_with, (flex_attention, create_block_mask))
+        self._make_blocks = compile_with(create_block_mask, "FlexAttention's block mask")
+        self._attend_for = cache(partial(compile_with, flex_attention, "FlexAttention"))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
         from torch.nn.attention.flex_attention import AuxRequest
 
         cap = mask.cap or 0.0
-        out, aux = self._attend(
+        # Only rows and lengths vary among the graphs of one variant, so they stay few.
+        attend = self._attend_for((q.shape[2:], v.shape[2:], cap, torch.is_grad_enabled()))
+        out, aux = attend(
             *(x.transpose(1, 2) for x in (q, k, v)),
             score_mod=lambda score, row, head, query, key: cap * torch.tanh(score / cap),
             block_mask=self._blocks(mask, q.device),
