@@ -227,9 +227,26 @@ def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Any, ...]:
     return None, None, [found.get(number) for number in range(ctx.count)], None, None, None
 
 
+@torch.library.custom_op("lightron::side_effect", mutates_args=())
+def _side_effect(action: Tensor, tensors: Sequence[Tensor], after: Tensor | None) -> Tensor:
+    _payload(action)(*tensors)
+    return _blank_carrier()
+
+
+def as_side_effect(action: Callable[..., None]) -> Tensor:
+    """A carrier with `action`, a function of tensors that only changes things outside the graph."""
+    return _carrying(action)
+
+
+def run_side_effect(action: Tensor, *tensors: Tensor) -> None:
+    """Much cheaper than an opaque call, since it has no result and no autograd graph."""
+    _side_effect(action, tensors, None)
+
+
+_side_effect.register_fake(lambda *_: _blank_carrier())
 _forward.register_autograd(_differentiate, setup_context=_keep)
 # Ranks must communicate in one order, so no compiler may move, merge or drop these calls.
-for _operator in (_forward, _backward):
+for _operator in (_forward, _backward, _side_effect):
     _operator.register_effect(EffectType.ORDERED)
 
 
@@ -237,7 +254,8 @@ def chain_calls(graph: torch.fx.Graph) -> None:
     """Give each call the last result of the one before as `after`. Inductor's scheduler follows
     only such edges, and would otherwise swap two sums on one rank and not on another.
     """
-    ours = torch.ops.lightron.opaque.default, torch.ops.lightron.opaque_backward.default
+    names = "opaque", "opaque_backward", "side_effect"
+    ours = [getattr(torch.ops.lightron, name).default for name in names]
     previous = None
     for node in list(graph.nodes):
         is_effect = node.target is torch.ops.higher_order.with_effects

@@ -12,6 +12,7 @@ from lightron_core.batches import Batch
 from lightron_core.engine.opaque import chain_calls, give_carrier
 from lightron_core.model.fusing import compiled
 from lightron_core.model.layers import Layer
+from lightron_core.model.linear import Linear
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
     # Opaque calls keep tensors for their backward passes, unknown to Inductor.
@@ -42,18 +43,25 @@ def compile_layer(layer: Layer, backend: str) -> None:
     if backend == "inductor":
         options = _INDUCTOR_OPTIONS | {"post_grad_custom_post_pass": _chaining()}
     compute = compiled(layer.compute, type(layer).__name__, backend=backend, options=options)
-    is_ready = False
+
+    @cache
+    def projections() -> list[Linear]:
+        """At the first call, by when every plugin has added its modules."""
+        for module in layer.modules():
+            give_carrier(module)
+        return [module for module in layer.modules() if isinstance(module, Linear)]
 
     def run(x: Any, batch: Batch, phases: Any) -> Any:
-        nonlocal is_ready
-        if not is_ready:  # by now, every plugin has added its modules
-            for module in layer.modules():
-                give_carrier(module)
-            is_ready = True
         give_carrier(batch)
-        for tensor in tree_leaves((x, phases, batch.fields)):
-            if isinstance(tensor, Tensor):
-                torch._dynamo.maybe_mark_dynamic(tensor, [0, 1])
-        return compute(x, batch, phases)
+        tensors = [t for t in tree_leaves((x, phases, batch.fields)) if isinstance(t, Tensor)]
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, [0, 1])
+        for projection in projections():
+            projection._offer_to_graph(tensors[0].dtype)
+        try:
+            return compute(x, batch, phases)
+        finally:
+            for projection in projections():  # so that the rounded copies can be freed
+                vars(projection)["_graph_inputs"] = None
 
     vars(layer)["compute"] = run

@@ -5,6 +5,7 @@ that pass, keeps the sum in the weight's precision, and lets a schedule split ba
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lightron_core.engine.gradients import gradient_dtype
-from lightron_core.engine.opaque import opaque
+from lightron_core.engine.opaque import as_side_effect, opaque, run_side_effect
 from lightron_core.engine.protocols import Backlog
 from lightron_core.engine.rounding import rounded
 from lightron_core.model import onednn
@@ -57,10 +58,26 @@ def add_product(
     return ACCUMULATION.on(left)(total, left, right, scale)
 
 
+def _submit_weight_gradient(
+    weight: Tensor, backlog: Backlog, matmul: Any, gradient: Tensor, x: Tensor
+) -> None:
+    def add() -> None:
+        left = gradient.flatten(0, -2).T
+        right = x.flatten(0, -2)
+        if matmul is torch.matmul:
+            weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight))
+        elif weight.grad is None:
+            weight.grad = matmul(left, right).to(gradient_dtype(weight))
+        else:
+            weight.grad += matmul(left, right)
+
+    backlog.submit(add)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, module: "Linear") -> Tensor:
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight = weight
         ctx.backlog = module.backlog
         ctx.matmul = module.matmul
@@ -69,22 +86,28 @@ class _Linear(torch.autograd.Function):
         return ctx.matmul(x, rounded(weight, x.dtype).T)
 
     @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        [x], weight = ctx.saved_tensors, ctx.weight
+        if x is not None:
+            _submit_weight_gradient(weight, ctx.backlog, ctx.matmul, gradient, x)
+        if not ctx.needs_input_grad[0]:
+            return None, None, None
+        return ctx.matmul(gradient, rounded(weight, gradient.dtype)), None, None
+
+
+class _GraphLinear(torch.autograd.Function):
+    """`_Linear` in a compiled graph. Only the weight's gradient leaves the graph for Python."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, add_gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(x, matrix, add_gradient)
+        return F.linear(x, matrix)
+
+    @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        [x], weight, matmul = ctx.saved_tensors, ctx.weight, ctx.matmul
-
-        def add_weight_gradient() -> None:
-            left = gradient.flatten(0, -2).T
-            right = x.flatten(0, -2)
-            if matmul is torch.matmul:
-                weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight))
-            elif weight.grad is None:
-                weight.grad = matmul(left, right).to(gradient_dtype(weight))
-            else:
-                weight.grad += matmul(left, right)
-
-        if weight.requires_grad:
-            ctx.backlog.submit(add_weight_gradient)
-        return matmul(gradient, rounded(weight, x.dtype)), None, None
+        x, matrix, add_gradient = ctx.saved_tensors
+        run_side_effect(add_gradient, gradient, x)
+        return gradient @ matrix, None, None
 
 
 class Linear(nn.Module):
@@ -106,15 +129,31 @@ class Linear(nn.Module):
         self.matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul
         """The seam for its three products: forward, and both of backward."""
         self.operations: list[tuple[Any, ...]] = [(ACCUMULATION,)]
+        self._graph_inputs: tuple[Tensor, Tensor, Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        # A compiled graph differentiates an opaque call only if an input needs it.
-        is_opaque = hasattr(self, "_carrier") and (x.requires_grad or not torch.is_grad_enabled())
-        if torch.compiler.is_compiling() and not is_opaque:
-            y = F.linear(x, self.weight.to(x.dtype))
-        else:
-            y = self._multiply(x)
+        y = self._multiply_in_graph(x) if torch.compiler.is_compiling() else self._multiply(x)
         return y + self.bias.to(y.dtype) if self.bias is not None and self.adds_bias else y
+
+    def _offer_to_graph(self, dtype: torch.dtype) -> None:
+        """Before a compiled call: the weight, its copy in `dtype`, and what adds its gradient."""
+        weight = self.weight
+        if self.matmul is torch.matmul and bypasses_autograd(weight):
+            add = partial(_submit_weight_gradient, weight, self.backlog, torch.matmul)
+            inputs = weight, rounded(weight, dtype).detach(), as_side_effect(add)
+            vars(self)["_graph_inputs"] = inputs
+
+    def _multiply_in_graph(self, x: Tensor) -> Tensor:
+        # A graph has a backward pass for a product only if an input of the graph needs it.
+        if not hasattr(self, "_carrier") or (torch.is_grad_enabled() and not x.requires_grad):
+            return F.linear(x, self.weight.to(x.dtype))
+        if self._graph_inputs:
+            weight, matrix, add_gradient = self._graph_inputs
+            if weight is self.weight and matrix.dtype == x.dtype:
+                if weight.requires_grad and torch.is_grad_enabled():
+                    return _GraphLinear.apply(x, matrix, add_gradient)
+                return F.linear(x, matrix)
+        return self._multiply(x)
 
     @opaque(like=lambda self, x: x.new_empty(*x.shape[:-1], self.weight.shape[0]))
     def _multiply(self, x: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """torch.compile: one graph for each kind of layer.
 
-The graph has the norms, RoPE, activations and routers, which the compiler fuses. Projections,
-attention, experts and communication stand in it as operators that run as they do without it. So
-weight gradients are still added in place or postponed, and other documents need no new graph.
+The graph has the projections, and the norms, RoPE, activations and routers that the compiler fuses.
+Attention, experts, communication and the weights' gradients stand in it as operators that run as
+they do without it. So those gradients are still added in place or postponed, and other documents
+need no new graph.
 """
 
 from types import MappingProxyType

@@ -1,9 +1,11 @@
+from collections import Counter
+
 import pytest
 import torch
 import torch._inductor.metrics
 from helpers import metrics, quick_only, split_backward, stack
 
-from lightron_core import Plugin, hookimpl
+from lightron_core import Engine, Plugin, hookimpl
 from lightron_core.model.family import FAMILIES
 from lightron_core.run.launch import RankFailure
 from lightron_core.testing import assert_equal_to_one_process, run_ranks, tiny_config, train
@@ -106,3 +108,20 @@ def test_a_gradient_that_would_be_lost_is_an_error(tmp_path):
     plugins = [*stack(TRACED), f"{__file__}:LossFromWithinExperts"]
     with pytest.raises(RankFailure, match="a compiled layer cannot differentiate"):
         train(tiny_config(tmp_path, plugins, "mixtral"))
+
+
+def operators_of_a_step(world, config):
+    with Engine(config, world) as engine:
+        engine.train_step()
+        with torch.profiler.profile() as profile:
+            engine.train_step()
+    names = (event.name for event in profile.events())
+    return Counter(name.removeprefix("lightron::") for name in names if "lightron::" in name[:10])
+
+
+def test_a_layer_leaves_its_graph_only_for_attention_and_weight_gradients(tmp_path):
+    training = {"global_batch_size": 2, "micro_batch_size": 2}
+    config = tiny_config(tmp_path, stack(TRACED), "llama", training=training)
+    [calls] = run_ranks(operators_of_a_step, 1, config)
+    layers = 3
+    assert calls == {"opaque": layers, "opaque_backward": layers, "side_effect": 7 * layers}
