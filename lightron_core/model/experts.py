@@ -19,6 +19,7 @@ from lightron_core.engine.rounding import rounded
 from lightron_core.model import gpu
 from lightron_core.model.activations import GATING, activate
 from lightron_core.model.declarations import Region
+from lightron_core.model.fusing import fused
 from lightron_core.model.kernels import Kernel, Operation
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.spec import Spec
@@ -30,6 +31,30 @@ def read_counts(counts: Tensor, expected_total: int) -> list[int]:
     if is_fake(counts):
         return [len(even_share(expected_total, counts.numel(), i)) for i in range(counts.numel())]
     return counts.flatten().tolist()
+
+
+def _add_in_two_passes(totals: Tensor, products: Tensor, counts: Tensor) -> None:
+    """The grouped matmul may leave the product of an expert without tokens unwritten."""
+    totals += products.masked_fill_(counts == 0, 0)
+
+
+def _add_in_one_pass(totals: Tensor, products: Tensor, counts: Tensor) -> None:
+    totals += torch.where(counts == 0, 0, products)
+
+
+def _exercise_sums(add: Any, draw: Any) -> list[Tensor]:
+    totals, products = draw(3, 40).float(), draw(3, 40)
+    products[1] = torch.nan
+    add(totals, products, torch.tensor([[2], [0], [1]], device=totals.device))
+    return [totals]
+
+
+EXPERT_SUMS = Operation(
+    "experts' gradients",
+    _add_in_two_passes,
+    [Kernel("Inductor", lambda _: fused(_add_in_one_pass))],
+    _exercise_sums,
+)
 
 
 class ExpertGroups:
@@ -72,7 +97,7 @@ class ExpertGroups:
     def add_products(self, totals: Tensor, gradient: Tensor, x: Tensor) -> None:
         if self.fused:
             products = F.grouped_mm(gradient.T, x, offs=self.ends)
-            totals += products.masked_fill_(self.counts[:, None, None] == 0, 0)  # it may skip them
+            EXPERT_SUMS.on(products)(totals.view(len(totals), -1), products.flatten(1), self.counts[:, None])
             return
         for rows, total in self._busy(totals):
             if self._matmul is torch.matmul:
@@ -112,23 +137,25 @@ GROUPED = Operation(
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, groups: ExpertGroups, backlog: Backlog
+        ctx: Any, x: Tensor, weight: Tensor, groups: ExpertGroups, experts: Experts
     ) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.weight, ctx.groups, ctx.backlog = weight, groups, backlog
-        return groups.multiply(x, rounded(weight, x.dtype).mT)
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.weight, ctx.groups, ctx.backlog = weight, groups, experts.backlog
+        ctx.multiply = experts.grouped_matmul
+        return ctx.multiply(groups, x, rounded(weight, x.dtype).mT)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         [x], weight, groups = ctx.saved_tensors, ctx.weight, ctx.groups
         gradient = gradient.contiguous()
         weight_gradient = None
-        if weight.requires_grad and bypasses_autograd(weight):
+        if x is not None and bypasses_autograd(weight):
             ctx.backlog.submit(lambda: groups.add_products(gradient_of(weight), gradient, x))
-        elif weight.requires_grad:
+        elif x is not None:
             weight_gradient = torch.zeros_like(weight)
             groups.add_products(weight_gradient, gradient, x)
-        return groups.multiply(gradient, rounded(weight, x.dtype)), weight_gradient, None, None
+        x_gradient = ctx.multiply(groups, gradient, rounded(weight, gradient.dtype))
+        return x_gradient, weight_gradient, None, None
 
 
 class Experts(Region):
@@ -151,8 +178,10 @@ class Experts(Region):
         self.dispatch: Callable[[Tensor, Tensor], Tensor] = lambda x, n: self.compute(x, n)
         """The seam: from tokens sorted by expert, and every expert's count, to their outputs."""
         self.matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul
-        """As in `Linear`."""
-        self.operations: list[tuple[Any, ...]] = [(GROUPED,), (GATING, spec.activation)]
+        """As in `Linear`. Any other than torch's is called for one expert at a time."""
+        self.grouped_matmul: Callable[..., Tensor] = ExpertGroups.multiply
+        """The seam for all experts at once: forward, and the inputs' gradient."""
+        self.operations: list[tuple[Any, ...]] = [(GROUPED,), (EXPERT_SUMS,), (GATING, spec.activation)]
         self._meanwhile: list[Callable[[], None]] = []
 
     def run_meanwhile(self) -> None:
@@ -176,7 +205,7 @@ class Experts(Region):
 
     def project(self, name: str, x: Tensor, groups: ExpertGroups) -> Tensor:
         """Each token times its expert's matrix in the parameter `name`."""
-        return _GroupedLinear.apply(x, getattr(self, name), groups, self.backlog)
+        return _GroupedLinear.apply(x, getattr(self, name), groups, self)
 
     def forward(self, x: Tensor, weights: Tensor, order: Tensor, counts: Tensor) -> Tensor:
         """`order` lists the (token, choice) pairs of `weights` that count, sorted by expert."""

@@ -2,7 +2,8 @@
 
 In each product, every row of the left factor and every column of the right is scaled to fill the
 range of e4m3, and rounded. The sums are in fp32. Weights, gradients and the optimizer keep their
-precision, and so do the embedding, the head, routers, and matrices narrower than 16.
+precision, and so do the embedding, the head, routers, and matrices narrower than 16. So do the
+products that give experts' weight gradients: in fp8, each expert would need a multiple of 16 tokens.
 
 Scales come from what a rank holds, so the result depends on the layout: the plugin is inexact.
 Without fp8 hardware it rounds alike and multiplies as usual, which shows the effect on the loss.
@@ -18,6 +19,7 @@ from torch import Tensor
 from lightron_core import (
     Context,
     Decoder,
+    ExpertGroups,
     Experts,
     Kernel,
     Layer,
@@ -37,7 +39,7 @@ _STEP = 16  # the kernel takes multiples of this, in the sum's length and the re
 def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of `x` in fp8, and for each the factor that restores its size."""
     exact = x.to(at_least_fp32(x.dtype))
-    scales = exact.abs().amax(1, keepdim=True).clamp(min=1e-30) / torch.finfo(_FORMAT).max
+    scales = exact.abs().amax(-1, keepdim=True).clamp(min=1e-30) / torch.finfo(_FORMAT).max
     return (exact / scales).to(_FORMAT).contiguous(), scales
 
 
@@ -48,11 +50,19 @@ def _simulated(left: Tensor, right: Tensor) -> Tensor:
     return product.mul_(row_scales).mul_(column_scales.T).to(left.dtype)
 
 
+def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
+    """It keeps the order in memory, by which `fused` tells the tokens from the width."""
+    if not rows and not columns:
+        return x
+    if x.stride(0) < x.stride(1):
+        return F.pad(x.T, (0, rows, 0, columns)).T
+    return F.pad(x, (0, columns, 0, rows))
+
+
 def _scaled(quantise: Any, left: Tensor, right: Tensor) -> Tensor:
     depth, width = right.shape
-    if depth % _STEP or width % _STEP:
-        left = F.pad(left, (0, -depth % _STEP))
-        right = F.pad(right, (0, -width % _STEP, 0, -depth % _STEP))
+    left = _padded(left, 0, -depth % _STEP)
+    right = _padded(right, -depth % _STEP, -width % _STEP)
     rows, row_scales = quantise(left)
     columns, column_scales = quantise(right.T)
     product = torch._scaled_mm(rows, columns.T, row_scales, column_scales.T, out_dtype=left.dtype)
@@ -79,6 +89,46 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return product if left.ndim == 2 else product.unflatten(0, left.shape[:-1]).detach()
 
 
+def _simulated_for_experts(groups: ExpertGroups, x: Tensor, matrices: Tensor) -> Tensor:
+    def restored(values: Tensor) -> Tensor:
+        rounded, scales = quantise(values)
+        return (rounded.to(scales.dtype) * scales).to(values.dtype)
+
+    return groups.multiply(restored(x), restored(matrices.mT).mT)
+
+
+def _scaled_for_experts(quantise: Any, groups: ExpertGroups, x: Tensor, matrices: Tensor) -> Tensor:
+    rows, row_scales = quantise(x)
+    columns, column_scales = quantise(matrices.mT)
+    scales = row_scales.squeeze(-1), column_scales.squeeze(-1)
+    return torch._scaled_grouped_mm(rows, columns.mT, *scales, groups.ends, out_dtype=x.dtype)
+
+
+def _load_for_experts(device: torch.device) -> Any:
+    """Other cards have no grouped matmul with a scale for each row."""
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return partial(_scaled_for_experts, fused(quantise)) if is_hopper else None
+
+
+def _exercise_experts(multiply: Any, draw: Any) -> list[Tensor]:
+    x, weight, gradient = draw(40, 48), draw(4, 32, 48), draw(40, 32)
+    groups = ExpertGroups(torch.tensor([3, 0, 36, 1], device=x.device), x, [weight])
+    return [multiply(groups, x, weight.mT), multiply(groups, gradient, weight)]
+
+
+GROUPED_PRODUCT = Operation(
+    "fp8 experts",
+    _simulated_for_experts,
+    [Kernel("scaled grouped matmul", _load_for_experts)],
+    _exercise_experts,
+)
+
+
+def grouped_matmul(groups: ExpertGroups, x: Tensor, matrices: Tensor) -> Tensor:
+    fits_kernel = len(x) > 0 and all(size % _STEP == 0 for size in matrices.shape[1:])
+    return (GROUPED_PRODUCT.on(x) if fits_kernel else _simulated_for_experts)(groups, x, matrices)
+
+
 class Fp8(Plugin):
     """Multiply in fp8 in layers' projections and experts. It is inexact."""
 
@@ -94,7 +144,9 @@ class Fp8(Plugin):
             owner: Any = entry.homes[0][0]
             is_wide = len(entry.shape) > 1 and min(entry.shape[-2:]) >= _STEP
             is_projection = entry.inside(Layer) and not {"scores", "rank"} & set(entry.dims)
-            is_linear = isinstance(owner, Linear) and is_wide and is_projection
-            if is_linear or isinstance(owner, Experts):
+            if isinstance(owner, Linear) and is_wide and is_projection:
                 owner.matmul = matmul
                 owner.operations = [*owner.operations, (PRODUCT,)]
+            elif isinstance(owner, Experts):
+                owner.grouped_matmul = grouped_matmul
+                owner.operations = [*owner.operations, (GROUPED_PRODUCT,)]
