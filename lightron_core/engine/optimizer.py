@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -40,6 +40,12 @@ class Optimizer(Component):
 
     reads_betas: ClassVar[bool] = False
     """It takes `training.betas` and `training.eps`."""
+    inexact: ClassVar[bool] = False
+    """It rounds on purpose, except in fp64, where `verify` can still prove a stack with it."""
+    state_dtype: ClassVar[torch.dtype | None] = None
+    """Of its state for an fp32 weight. By default that is fp32 too."""
+    operations: Sequence[tuple[Any, ...]] = ()
+    """As a module's: the kernels to prove when a run starts."""
 
     def set_up(self, ctx: Context) -> None:
         """Called once, after the plugins have wrapped the model. It may ask for groups."""
@@ -66,10 +72,23 @@ class OptimizerState:
         self.updates = 0
         self.recent_norms = RecentNorms(ctx.config.training.skip_spikes)
 
+    @property
+    def operations(self) -> Sequence[tuple[Any, ...]]:
+        return self._optimizer.operations
+
+    def dtypes(self, entry: Entry) -> dict[str, torch.dtype]:
+        """Of the tensors that are kept for `entry`, by name."""
+        dtype = entry.parameter.dtype
+        if dtype == torch.float32:
+            dtype = self._optimizer.state_dtype or dtype
+        return dict.fromkeys(self._optimizer.state_names(entry), dtype)
+
     def moments(self, entry: Entry) -> dict[str, Tensor]:
         if entry not in self._state:
-            names = self._optimizer.state_names(entry)
-            self._state[entry] = {name: torch.zeros_like(entry.tensor) for name in names}
+            self._state[entry] = {
+                name: torch.zeros_like(entry.tensor, dtype=dtype)
+                for name, dtype in self.dtypes(entry).items()
+            }
         return self._state[entry]
 
     @torch.no_grad()

@@ -1,16 +1,19 @@
 """What is checked once at start-up, since finding out later would cost a run."""
 
 import inspect
+import math
 import shutil
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from lightron_core.config import Config
-from lightron_core.engine.ledger import Ledger
 from lightron_core.engine.stack import Stack
+from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
+from lightron_core.model.base import Model
 from lightron_core.remote import is_url
 from lightron_core.run.resuming import differences
 from lightron_core.run.world import World
@@ -48,16 +51,15 @@ def code_versions(stack: Stack) -> dict[str, object]:
     return versions
 
 
-def check_room(config: Config, ledger: Ledger) -> None:
+def check_room(config: Config, trainers: Sequence[Trainer[Model]]) -> None:
     if is_url(config.output_dir):
         return
-    sizes = (
-        torch.Size(entry.shape).numel()
-        * entry.parameter.element_size()
-        * (3 if entry.trainable else 1)
-        for entry in ledger
-    )
-    needed = sum(sizes)
+    needed = 0
+    for trainer in trainers:
+        for entry in trainer.ctx.ledger:
+            state = trainer.optimizer.dtypes(entry).values() if entry.trainable else ()
+            itemsizes = (dtype.itemsize for dtype in (entry.parameter.dtype, *state))
+            needed += math.prod(entry.shape) * sum(itemsizes)
     free = shutil.disk_usage(config.output_dir).free
     if config.checkpoint.enabled and needed > free:
         raise LightronError(

@@ -283,7 +283,7 @@ class Engine:
         folder, session, config, files = self._folder, self._session, self.config, {}
         if self.rank == 0:
             CheckpointFolder(config.output_dir).place.clear_unfinished()
-            check_room(config, self._ctx.ledger)
+            check_room(config, session.saved)
             data, encoder = session.data, self._row_maker.encoder
             is_text = encoder.used_tokenizer or bool(data and data.is_text)
             is_chat = encoder.used_template or bool(data and data.is_chat)

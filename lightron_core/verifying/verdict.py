@@ -10,6 +10,7 @@ from typing import Any
 from lightron_core.config import Config
 from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.layout import Layout
+from lightron_core.engine.optimizer import OPTIMIZERS
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import declare_layout
 from lightron_core.errors import LightronError, counted, suggest
@@ -137,6 +138,11 @@ def _prepare(
     for group in groups:
         if group["learning_rate"]:
             group["learning_rate"] *= 0.01 / config.training.learning_rate
+    if OPTIMIZERS.find(config.optimizer.name).component.inexact:
+        notes.append(
+            f"{config.optimizer.name} is inexact by its own word. It rounds on purpose, except in "
+            "fp64, so only there can the updates agree."
+        )
     if config.phases:
         notes.append("The batch is that of the first phase.")
     changes = optimizer | unscheduled | how | {"parameter_groups": groups, "total_steps": STEPS}
