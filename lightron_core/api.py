@@ -54,8 +54,8 @@ from lightron_core.model.decoder import Decoder
 from lightron_core.model.embedding import Embedding
 from lightron_core.model.experts import ExpertGroups, Experts, read_counts
 from lightron_core.model.family import Family
-from lightron_core.model.head import Head
 from lightron_core.model.fusing import fused
+from lightron_core.model.head import Head
 from lightron_core.model.kernels import Kernel, Operation
 from lightron_core.model.layers import Layer, Mlp, hidden_norm
 from lightron_core.model.linear import Linear

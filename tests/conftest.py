@@ -7,6 +7,7 @@ import pytest
 
 # Before torch is imported, here and in the server that the ranks are forked from.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE"  # so `precision: auto` is fp32 on any CPU
 os.environ["WANDB_MODE"] = "offline"
 _CACHE = tempfile.TemporaryDirectory(prefix="lightron-cache-")
 os.environ["LIGHTRON_CACHE"] = _CACHE.name

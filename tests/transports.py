@@ -6,7 +6,7 @@ from lightron_core import Handle, Plugin, hookimpl
 
 
 def check_devices(ctx, request):
-    """A tensor's device picks gloo or NCCL, so ranks that differ in it wait for each other for ever.
+    """A tensor's device picks gloo or NCCL, so ranks that differ in it wait for ever.
 
     Each rank can check this alone: a step's large tensors are where its weights or activations are.
     """

@@ -82,7 +82,9 @@ class TrainingOptions(Options):
     max_grad_norm: PositiveFloat | None = 1.0
     """Clip the global gradient norm to this; `null` does not clip."""
     precision: Literal["auto", "bf16", "fp32", "fp64"] = "auto"
-    """`auto` is bf16 on a GPU that has it, else fp32. Under bf16, weights and sums stay in fp32."""
+    """`auto` is bf16 where every rank's GPU or CPU has it. Weights and sums stay in fp32."""
+    auto_plugins: list[str] = ["compile"]
+    """Plugins that `train` adds where they make the run faster. `[]` adds none."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU if there is one."""
     seed: int = 42

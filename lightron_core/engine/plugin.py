@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import PositiveInt
 from torch import Tensor
@@ -12,6 +12,9 @@ from lightron_core.config.options import Options
 from lightron_core.engine.component import Component
 from lightron_core.engine.exports import Export
 from lightron_core.engine.group import Group
+
+if TYPE_CHECKING:
+    from lightron_core.engine.context import Context
 
 
 class Trait:
@@ -53,6 +56,13 @@ class Plugin(Component):
     """It goes by what modules declare, and so may cut or change a decoder of any family."""
     inexact: ClassVar[bool] = False
     """It changes the result on purpose, as gradient compression does."""
+
+    def pays_off(self, ctx: Context, model: Any, flops: float) -> bool:
+        """For `training.auto_plugins`: whether it speeds up a run that has `flops` left a rank.
+
+        Such a plugin has no hook but `wrap_model`, which is called once the weights are loaded.
+        """
+        return False
 
     def edit_export(self, export: Export) -> None:
         """For a plugin that changes the model: turn its tensors into what transformers loads."""

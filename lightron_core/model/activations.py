@@ -55,7 +55,7 @@ def _exercise(passes: Any, draw: Any, name: str) -> list[Tensor]:
 GATING = Operation(
     "gating",
     (_gate, _gate_backward),
-    [Kernel("Inductor", lambda _: (fused(_gate), fused(_gate_backward)))],
+    [Kernel("Inductor", lambda _: (fused(_gate), fused(_gate_backward)), serves_cpu=True)],
     _exercise,
 )
 

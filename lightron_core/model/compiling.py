@@ -65,3 +65,8 @@ def compile_layer(layer: Layer, backend: str) -> None:
                 vars(projection)["_graph_inputs"] = None
 
     vars(layer)["compute"] = run
+    vars(layer)["_backend"] = backend
+
+
+def uses_inductor(model: torch.nn.Module) -> bool:
+    return any(vars(module).get("_backend") == "inductor" for module in model.modules())

@@ -97,7 +97,9 @@ class ExpertGroups:
     def add_products(self, totals: Tensor, gradient: Tensor, x: Tensor) -> None:
         if self.fused:
             products = F.grouped_mm(gradient.T, x, offs=self.ends)
-            EXPERT_SUMS.on(products)(totals.view(len(totals), -1), products.flatten(1), self.counts[:, None])
+            EXPERT_SUMS.on(products)(
+                totals.view(len(totals), -1), products.flatten(1), self.counts[:, None]
+            )
             return
         for rows, total in self._busy(totals):
             if self._matmul is torch.matmul:
@@ -181,7 +183,11 @@ class Experts(Region):
         """As in `Linear`. Any other than torch's is called for one expert at a time."""
         self.grouped_matmul: Callable[..., Tensor] = ExpertGroups.multiply
         """The seam for all experts at once: forward, and the inputs' gradient."""
-        self.operations: list[tuple[Any, ...]] = [(GROUPED,), (EXPERT_SUMS,), (GATING, spec.activation)]
+        self.operations: list[tuple[Any, ...]] = [
+            (GROUPED,),
+            (EXPERT_SUMS,),
+            (GATING, spec.activation),
+        ]
         self._meanwhile: list[Callable[[], None]] = []
 
     def run_meanwhile(self) -> None:

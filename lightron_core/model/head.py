@@ -142,6 +142,10 @@ def _score_fused(
     return (normaliser - target_logit).sum(), logits if grad else None
 
 
+def _load_fused(device: torch.device) -> Any:
+    return partial(_score_fused, (fused(_log_sum_exp), fused(_to_errors)))
+
+
 def _exercise(score: Any, draw: Any) -> tuple[Tensor, Tensor]:
     logits = draw(37, 200) * 4
     logits[:, 190:] = -math.inf
@@ -152,7 +156,7 @@ def _exercise(score: Any, draw: Any) -> tuple[Tensor, Tensor]:
 LOSS = Operation(
     "loss",
     _score_in_place,
-    [Kernel("Inductor", lambda _: partial(_score_fused, (fused(_log_sum_exp), fused(_to_errors))))],
+    [Kernel("Inductor", _load_fused, serves_cpu=True)],
     _exercise,
 )
 

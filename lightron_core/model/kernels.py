@@ -1,7 +1,8 @@
 """The table of kernels. An operation has a plain form, which is the reference, and faster ones.
 
-The faster ones serve bf16 on an accelerator. Each must first prove itself there, forward and
-backward, on a small awkward input. If it fails or differs, the run says so and takes the next.
+The faster ones serve bf16, most of them on an accelerator. Each must first prove itself there,
+forward and backward, on a small awkward input. If it fails or differs, the run says so and takes
+the next.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -22,6 +23,8 @@ class Kernel:
     """Gives the implementation. It gives None, or raises ImportError, where there is none."""
     is_assumed: bool = False
     """It comes with torch, so counts on fake tensors take it to be there."""
+    serves_cpu: bool = False
+    """A CPU takes it too, in a run that compiles its layers and so has a C++ compiler."""
 
 
 class Choice(NamedTuple):
@@ -47,11 +50,14 @@ class Operation:
         self.name, self.plain, self.faster = name, plain, faster
         self._exercise, self._tolerance = exercise, tolerance
         self._choices: dict[Hashable, Choice] = {}
+        self._on_cpu: dict[Hashable, Any] = {}
 
     def on(self, x: Tensor, *variant: Hashable) -> Any:
         """The implementation for inputs like `x`."""
-        if x.is_cpu or x.dtype != torch.bfloat16:
+        if x.dtype != torch.bfloat16:
             return self.plain
+        if x.is_cpu:
+            return self.plain if is_fake(x) else self._on_cpu.get(variant, self.plain)
         if x.is_meta or is_fake(x):
             return next((k.load(x.device) for k in self.faster if k.is_assumed), None) or self.plain
         return self.choose(x.device, *variant).implementation
@@ -107,10 +113,16 @@ def _loaded(kernel: Kernel, device: torch.device) -> Any:
         return None
 
 
-def choose_for(model: torch.nn.Module, device: torch.device) -> dict[str, Choice]:
-    """A module lists what it needs in `operations`, each as (operation, *variant)."""
-    needs = {need: None for each in model.modules() for need in getattr(each, "operations", ())}
-    return {
-        " ".join(map(str, [operation.name, *variant])): operation.choose(device, *variant)
-        for operation, *variant in needs
-    }
+def choose_for(model: torch.nn.Module, device: torch.device, *others: Any) -> dict[str, Choice]:
+    """Modules and `others` list what they need in `operations`, each as (operation, *variant)."""
+    owners = *model.modules(), *others
+    needs = {need: None for each in owners for need in getattr(each, "operations", ())}
+    choices = {}
+    for operation, *variant in needs:
+        if device.type == "cpu" and not any(kernel.serves_cpu for kernel in operation.faster):
+            continue
+        choice = operation.choose(device, *variant)
+        choices[" ".join(map(str, [operation.name, *variant]))] = choice
+        if device.type == "cpu":
+            operation._on_cpu[tuple(variant)] = choice.implementation
+    return choices

@@ -11,9 +11,9 @@ from lightron_core.config import Config, parse_config
 from lightron_core.engine.group import Group
 from lightron_core.errors import counted, size_in_words
 from lightron_core.loading.source import resolve_model
-from lightron_core.model.kernels import choose_for
 from lightron_core.report.console import Console
 from lightron_core.run.assembly import assemble
+from lightron_core.run.choosing import choose_kernels, with_precision
 from lightron_core.run.world import World
 from lightron_core.version import __version__
 
@@ -28,11 +28,11 @@ def stand_in_config() -> Config:
 def examine(world: World, config: Config) -> int:
     """On each rank. It takes no memory for the model. Returns 1 if a kernel has failed."""
     device = world.connect(config.training.device)
+    config = with_precision(world, config, device, {})
     with world.watchdog.long_task():
         trainer = assemble(config, resolve_model(config.model), device, world.store)
         ctx = trainer.ctx
-        has_kernels = device.type != "cpu" and ctx.dtype == torch.bfloat16
-        choices = choose_for(trainer.model, device) if has_kernels else {}
+        choices = choose_kernels(trainer)
     kernels = [f"{name}: {choice.name}" for name, choice in choices.items()]
     failures = [failure for choice in choices.values() for failure in choice.failures]
     devices, kernels_of, failures_of = zip(
@@ -40,6 +40,7 @@ def examine(world: World, config: Config) -> int:
     )
     rows = [("versions", _versions(device))]
     rows += [("device", f"{counted(n, 'rank')} on {name}") for name, n in Counter(devices).items()]
+    rows.append(("precision", config.training.precision))
     used = dict.fromkeys(line for lines in kernels_of for line in lines)
     rows += [
         ("kernel", line) for line in used or ["the plain ones; the others serve bf16 on a GPU"]

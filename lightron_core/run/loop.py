@@ -79,6 +79,7 @@ class _Run(Engine):
                 "Name one in model.tokenizer."
             )
         self._skipped, self._save_is_due = 0, False
+        self._session.add_auto_plugins(self.step)
         self._peak_flops = peak_flops(ctx.device, ctx.dtype) * self.size if self.rank == 0 else None
         self._reporter = Reporter(self._session, self._data, self.step)
         self._best = self._world.gather(self._best_so_far())[0]

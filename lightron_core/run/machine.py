@@ -21,6 +21,7 @@ GPU_TFLOPS = {
     "B200": 2250,
     "RTX 4090": 165,
 }
+_WITHOUT_BF16 = "AVX", "AVX512_CORE", "AVX512_CORE_VNNI"
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
@@ -50,6 +51,13 @@ def tune_process(local_ranks: int, uses_cuda: bool) -> None:
         libc.mallopt(_M_ARENA_MAX, 1)  # or each of gloo's threads would keep blocks of its own
 
 
+def cpu_has_bf16() -> bool:
+    """Whether it multiplies faster in bf16 than in fp32. Every CPU with AMX has this flag too."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper()  # bf16 matmuls go through oneDNN
+    is_held_back = limit.startswith(("SSE", "AVX2")) or limit in _WITHOUT_BF16
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and not is_held_back
+
+
 def peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
@@ -68,7 +76,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         name = torch.cuda.get_device_name(device)
         if known := next((peak for card, peak in GPU_TFLOPS.items() if card in name), None):
             return known * 1e12
-    size = 4096 if on_gpu else 128 if dtype == torch.bfloat16 else 512
+    size = 4096 if on_gpu else 128 if dtype == torch.bfloat16 and not cpu_has_bf16() else 512
     left, right, product = torch.ones(3, size, size, dtype=dtype, device=device)
     times = []
     for _ in range(8):

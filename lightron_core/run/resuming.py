@@ -41,20 +41,20 @@ def _has_same_section(checkpoint: Checkpoint, config: Config, name: str) -> bool
     return all(now.get(key) == value for key, value in stored.items() if key != "revision")
 
 
-def _newest_manifest(config: Config) -> dict[str, Any]:
+def newest_manifest(config: Config) -> dict[str, Any]:
     checkpoints = CheckpointFolder(config.output_dir).newest_first()
     return next((each.manifest for each in checkpoints if each.stated_step is not None), {})
 
 
 def hub_of_run(config: Config) -> Hub:
     """It keeps to the commits that the run began with."""
-    commits = _newest_manifest(config).get("commits")
+    commits = newest_manifest(config).get("commits")
     return Hub(commits if isinstance(commits, dict) else None)
 
 
 def resolve_run_model(config: Config, hub: Hub) -> ModelSource:
     """The config's model or, if that has gone since the run began, the run's own copy of it."""
-    began = _newest_manifest(config).get("identity", {}).get("model", {}).get("config", {})
+    began = newest_manifest(config).get("identity", {}).get("model", {}).get("config", {})
     vocab_size = (began.get("text_config") or began).get("vocab_size")
     try:
         return resolve_model(config.model, hub, vocab_size)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from lightron_core.batches import Row
@@ -25,12 +24,23 @@ from lightron_core.engine.trainer import Trainer
 from lightron_core.loading.source import ModelSource
 from lightron_core.loading.weights import FirstWeights
 from lightron_core.model.base import Model
-from lightron_core.model.kernels import choose_for
 from lightron_core.report.console import Console
 from lightron_core.run.assembly import assemble
 from lightron_core.run.capacity import check_batch, check_model
 from lightron_core.run.checks import check_ranks_agree, code_versions
-from lightron_core.run.resuming import TOKEN_RULES, find_checkpoint, hub_of_run, resolve_run_model
+from lightron_core.run.choosing import (
+    auto_plugins,
+    choose_kernels,
+    join_where_they_pay,
+    with_precision,
+)
+from lightron_core.run.resuming import (
+    TOKEN_RULES,
+    find_checkpoint,
+    hub_of_run,
+    newest_manifest,
+    resolve_run_model,
+)
 from lightron_core.run.second_model import attach_second, resolve_second
 from lightron_core.run.world import World
 
@@ -70,13 +80,16 @@ class Session:
 
         self._hub = hub_of_run(config)
         self.source = self._first_rank_first(lambda: resolve_run_model(config, self._hub))
-        self.trainer = assemble(config, self.source, device, store, stack)
+        settled = with_precision(world, config, device, newest_manifest(config))
+        self._precision = settled.training.precision
+        self._auto_plugins = auto_plugins(config, stack.plugins)
+        self.trainer = assemble(settled, self.source, device, store, stack)
         self.ctx = self.trainer.ctx
         check_model(self.trainer, device, world.local_size, row_length=1)
-        if device.type != "cpu" and self.ctx.dtype == torch.bfloat16:
-            self._prove_kernels()
+        self._prove_kernels()
         other = self._first_rank_first(lambda: resolve_second(self.trainer, self.source, teacher))
         second = attach_second(self.trainer, other, store)
+        self.ctx.config = config
         # A reference is part of the run's state. A teacher is read from its own files each time.
         self.saved = [self.trainer, *([second] if second and other is self.source else [])]
         self._weights = {self.trainer: self._open_weights(self.trainer, self.source)}
@@ -90,14 +103,18 @@ class Session:
 
     def _prove_kernels(self) -> None:
         with self._long_task():
-            choices = choose_for(self.trainer.model, self.ctx.device)
+            choices = choose_kernels(self.trainer)
         own = {name: (choice.name, choice.failures) for name, choice in choices.items()}
         found = [
             (name, *each) for theirs in self.world.gather(own) for name, each in theirs.items()
         ]
-        used = dict.fromkeys(f"{kernel} for {name}" for name, kernel, _ in found)
-        self.ctx.facts["kernels"] = ", ".join(used)
+        if used := dict.fromkeys(f"{kernel} for {name}" for name, kernel, _ in found):
+            self.ctx.facts["kernels"] = ", ".join(used)
         self.ctx.warnings += dict.fromkeys(each for *_, failures in found for each in failures)
+
+    def add_auto_plugins(self, done: int) -> None:
+        steps = self.config.training.total_steps - done
+        join_where_they_pay(self.world, self.trainer, self._auto_plugins, steps)
 
     def _first_rank_first(self, ask: Callable[[], T]) -> T:
         """The first rank asks the hub what names stand for, and the others keep to that."""
@@ -147,6 +164,9 @@ class Session:
         if self._corpus:
             self._corpus.restore(reader.checkpoint.manifest.get("cursors", {}))
             self._cursors[reader.checkpoint.manifest["step"]] = self._corpus.cursors()
+        before = reader.checkpoint.manifest.get("precision", self._precision)
+        if self.config.training.precision == "auto" and before != self._precision:
+            warn(f"the run was in {before}, and goes on in {self._precision} on this hardware")
         self.identity["model"] = reader.checkpoint.manifest["identity"]["model"]
         self.origin = Origin.of(reader.checkpoint) or self.origin
         with self._long_task():
@@ -180,6 +200,7 @@ class Session:
         return {
             "identity": self.identity,
             "commits": self._hub.commits,
+            "precision": self._precision,
             "token_rules": TOKEN_RULES,
             "export_editors": editors,
             "renamed": naming.renamed({e.name: e.shape for e in self.ctx.ledger}) if naming else {},

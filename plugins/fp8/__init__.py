@@ -3,7 +3,7 @@
 In each product, every row of the left factor and every column of the right is scaled to fill the
 range of e4m3, and rounded. The sums are in fp32. Weights, gradients and the optimizer keep their
 precision, and so do the embedding, the head, routers, and matrices narrower than 16. So do the
-products that give experts' weight gradients: in fp8, each expert would need a multiple of 16 tokens.
+products that give experts' weight gradients: in fp8, each would need a multiple of 16 tokens.
 
 Scales come from what a rank holds, so the result depends on the layout: the plugin is inexact.
 Without fp8 hardware it rounds alike and multiplies as usual, which shows the effect on the loss.

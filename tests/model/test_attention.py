@@ -161,7 +161,9 @@ def test_flex_attention_in_torchs_uncompiled_form(monkeypatch):
     from torch.nn.attention import flex_attention
 
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    CAPPED_ATTENTION.prove(Flex(compile_with=lambda function, *_: function), torch.device("cpu"), 16)
+    CAPPED_ATTENTION.prove(
+        Flex(compile_with=lambda function, *_: function), torch.device("cpu"), 16
+    )
 
 
 @pytest.mark.gpu

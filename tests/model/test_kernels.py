@@ -48,8 +48,9 @@ def test_the_first_kernel_that_is_there_and_right_is_taken():
 def test_a_model_names_the_operations_that_it_needs(tmp_path, monkeypatch):
     monkeypatch.setattr(Operation, "choose", lambda *_: None)
     model = check_stack(tiny_config(tmp_path, ["fp8"], "qwen3_next"), 1).model
-    needed = {name.split()[0] for name in choose_for(model, CPU)}
-    assert needed == {"attention", "RoPE", "delta", "experts", "gating", "loss", "fp32", "fp8"}
+    needed = {name.split()[0] for name in choose_for(model, torch.device("cuda"))}
+    others = {"experts", "experts'", "gating", "loss", "fp32", "fp8"}
+    assert needed == {"attention", "RoPE", "delta", *others}
 
 
 def test_the_grouped_matmul():
