@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from workloads import WORKLOADS, Workload
+from workloads import PROJECTIONS, Workload, workload
 
 from lightron_core.loading.configs import load_config
 from lightron_core.run.machine import peak_memory
@@ -74,6 +74,15 @@ def _deepspeed(model: Any, batches: list[torch.Tensor]) -> Step:
     return run
 
 
+def _with_adapters(model: Any, work: Workload) -> Any:
+    """In bf16 the frozen weights are loaded in bf16, and peft keeps the adapters in fp32."""
+    import peft
+
+    base = model if work.precision == "fp32" else model.bfloat16()
+    options = peft.LoraConfig(r=work.lora_rank, lora_alpha=16, target_modules=PROJECTIONS)
+    return peft.get_peft_model(base, options)
+
+
 def peer(work: Workload, kind: str, compiled: bool, weights: str) -> Step:
     import transformers
     from torch.distributed.fsdp import fully_shard
@@ -92,13 +101,21 @@ def peer(work: Workload, kind: str, compiled: bool, weights: str) -> Step:
     rows = torch.tensor(work.examples(), device=work.device)
     own = rows if kind == "tp" else rows.chunk(work.ranks)[dist.get_rank()]
     batches = list(own.split(work.micro_batch))
-    positions = [torch.arange(length, device=work.device) for length in work.documents]
-    packed = (
-        {"position_ids": torch.cat(positions).expand(work.micro_batch, -1)} if positions else {}
-    )
+    positions = torch.stack(
+        [torch.cat([torch.arange(n) for n in row]) for row in work.document_lengths()]
+    ).to(work.device)
+    own_positions = positions if kind == "tp" else positions.chunk(work.ranks)[dist.get_rank()]
+    # transformers finds the documents by their positions. Without them it attends across borders.
+    keeps_borders = (work.documents or work.real_lengths) and kind != "across"
+    inputs = [
+        {"input_ids": ids, "labels": ids} | ({"position_ids": own} if keeps_borders else {})
+        for ids, own in zip(batches, own_positions.split(work.micro_batch), strict=True)
+    ]
     on_gpu = work.device == "cuda"
+    if work.lora_rank:
+        model = _with_adapters(model, work)
     if compiled:
-        for module in [model] if on_gpu else model.model.layers:
+        for module in [model] if on_gpu or work.lora_rank else model.model.layers:
             module.compile()
     if kind == "deepspeed":
         return _deepspeed(model, batches)
@@ -110,19 +127,19 @@ def peer(work: Workload, kind: str, compiled: bool, weights: str) -> Step:
     if kind == "tp":
         _split_tensors(model)
     kinds: dict[type, list[torch.Tensor]] = {}  # fused kernels cannot mix tensors and DTensors
-    for parameter in model.parameters():
+    for parameter in (each for each in model.parameters() if each.requires_grad):
         kinds.setdefault(type(parameter), []).append(parameter)
     optimizer = torch.optim.AdamW([{"params": each} for each in kinds.values()], 3e-4, fused=True)
 
     def run(number: int) -> None:
-        for ids in batches:
-            syncs = kind != "ddp" or ids is batches[-1]
+        for batch in inputs:
+            syncs = kind != "ddp" or batch is inputs[-1]
             with (
                 nullcontext() if syncs else model.no_sync(),
                 loss_parallel() if kind == "tp" else nullcontext(),
             ):
-                with torch.autocast(work.device, torch.bfloat16, enabled=on_gpu):
-                    loss = model(ids, labels=ids, use_cache=False, **packed).loss
+                with torch.autocast(work.device, torch.bfloat16, enabled=work.precision != "fp32"):
+                    loss = model(**batch, use_cache=False).loss
                 (loss / len(batches)).backward()
         for parameters in kinds.values():
             torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -132,8 +149,8 @@ def peer(work: Workload, kind: str, compiled: bool, weights: str) -> Step:
     return run
 
 
-def main(workload: str, kind: str, argument: str, weights: str = "") -> None:
-    work = WORKLOADS[workload]
+def main(name: str, kind: str, argument: str, weights: str = "") -> None:
+    work = workload(name)
     run = (
         lightron(argument)
         if kind == "lightron"

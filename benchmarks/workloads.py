@@ -1,6 +1,7 @@
 """The work that benchmarks run, as Lightron configs on random token ids."""
 
 import json
+import math
 import random
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -13,6 +14,8 @@ import yaml
 
 from lightron_core.config import Config, parse_config
 
+PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -24,6 +27,37 @@ class Workload:
     device: str = "cpu"
     documents: tuple[int, ...] = ()
     """The lengths of those that each row is packed with; by default it is one."""
+    real_lengths: bool = False
+    """Instead, rows are packed with documents of lengths like web text's."""
+    precision: str = "fp32"
+    """Under any other, the peer runs under bf16 autocast."""
+    lora_rank: int = 0
+    """With one, adapters are trained on all seven projections."""
+
+    def document_lengths(self) -> list[list[int]]:
+        """For each row. Real ones are log-normal around 600 tokens, and cut at the row's end."""
+        if not self.real_lengths:
+            return [list(self.documents or [self.length])] * self.rows
+        rng = random.Random(0)
+        rows = []
+        for _ in range(self.rows):
+            row: list[int] = []
+            while (room := self.length - sum(row)) > 0:
+                length = max(2, round(rng.lognormvariate(math.log(600), 1)))
+                row.append(room if length > room - 2 else length)
+            rows.append(row)
+        return rows
+
+    def attended_length(self) -> int:
+        """The length of the document that an average token is in. Attention costs by that."""
+        lengths = [length for row in self.document_lengths() for length in row]
+        return round(sum(length**2 for length in lengths) / sum(lengths))
+
+    def rehearsed(self) -> "Workload":
+        """The same kind of work, small enough for a CPU to do in seconds."""
+        small = llama(256, 64, 128, 2, 4, 2, self.model["tie_word_embeddings"])
+        model = self.model | small | {"model_type": self.model["model_type"]}
+        return replace(self, model=model, rows=2, micro_batch=1, length=64, device="cpu")
 
     def examples(self) -> list[list[int]]:
         rng = random.Random(0)
@@ -42,20 +76,27 @@ class Workload:
 
     def config(self, folder: Path, plugins: str, weights: str = "") -> Config:
         data = folder / "data.jsonl"
-        borders = list(pairwise(accumulate(self.documents or [self.length], initial=0)))
-        documents = [ids[start:stop] for ids in self.examples() for start, stop in borders]
+        documents = [
+            ids[start:stop]
+            for ids, lengths in zip(self.examples(), self.document_lengths(), strict=True)
+            for start, stop in pairwise(accumulate(lengths, initial=0))
+        ]
         data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents))
-        packing = {"packing": "concat", "shuffle": False} if self.documents else {"packing": "none"}
+        is_packed = self.documents or self.real_lengths
+        packing = {"packing": "concat", "shuffle": False} if is_packed else {"packing": "none"}
+        stack = yaml.safe_load(f"[{plugins}]")
+        adapters = {"lora": {"rank": self.lora_rank, "targets": PROJECTIONS}}
         training = {
             "seq_length": self.length,
             "global_batch_size": self.rows,
             "micro_batch_size": self.micro_batch,
             "device": self.device,
+            "precision": self.precision,
         }
         return parse_config(
             {
                 "output_dir": folder / "run",
-                "plugins": yaml.safe_load(f"[{plugins}]"),
+                "plugins": [adapters if each == "lora" else each for each in stack],
                 "model": {"name": weights} if weights else {"config": self.model},
                 "dataset": {"name": str(data), **packing},
                 "training": training,
@@ -107,6 +148,9 @@ _QWEN = {  # its delta net has the published head width, and values twice as wid
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+L = Workload(llama(49152, 576, 1536, 30, 9, 3, tied=True), rows=4, micro_batch=1)  # SmolLM2-135M
+_ON_GPU = {"ranks": 1, "device": "cuda", "real_lengths": True, "precision": "bf16"}
+_1B = Workload(llama(128256, 2048, 8192, 16, 32, 8, tied=True), 16, 4, 2048, **_ON_GPU)
 WORKLOADS = {
     **{
         name: replace(S, model=S.model | changes, documents=(200, 120, 192))
@@ -115,8 +159,17 @@ WORKLOADS = {
     "S": S,
     "S1": replace(S, micro_batch=1),
     "M": replace(S, model=S.model | _EXPERTS | {"intermediate_size": 704}),
-    # The sizes of SmolLM2-135M.
-    "L": Workload(llama(49152, 576, 1536, 30, 9, 3, tied=True), rows=4, micro_batch=1),
-    "1B": Workload(llama(128256, 2048, 8192, 16, 32, 8, tied=True), 16, 4, 2048, 1, "cuda"),
-    "8B-wide": Workload(llama(32000, 4096, 14336, 4, 32, 8, tied=False), 8, 2, 4096, 1, "cuda"),
+    "L": L,
+    "L-lora": replace(L, lora_rank=16),
+    "L-auto": replace(L, precision="auto"),
+    "1B": _1B,
+    "1B-lora": replace(_1B, lora_rank=16),
+    "Mixture": replace(_1B, model=llama(32000, 2048, 2048, 8, 32, 8, tied=False) | _EXPERTS),
+    "8B-wide": Workload(llama(32000, 4096, 14336, 4, 32, 8, tied=False), 8, 2, 4096, **_ON_GPU),
 }
+
+
+def workload(name: str) -> Workload:
+    """`1B rehearsed` is the small form of `1B`."""
+    work = WORKLOADS[name.removesuffix(" rehearsed")]
+    return work.rehearsed() if name.endswith(" rehearsed") else work
