@@ -59,13 +59,13 @@ def add_product(
 
 
 def _submit_weight_gradient(
-    weight: Tensor, backlog: Backlog, matmul: Any, gradient: Tensor, x: Tensor
+    weight: Tensor, backlog: Backlog, matmul: Any, gradient: Tensor, x: Tensor, scale: float = 1
 ) -> None:
     def add() -> None:
         left = gradient.flatten(0, -2).T
         right = x.flatten(0, -2)
         if matmul is torch.matmul:
-            weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight))
+            weight.grad = add_product(weight.grad, left, right, gradient_dtype(weight), scale)
         elif weight.grad is None:
             weight.grad = matmul(left, right).to(gradient_dtype(weight))
         else:
@@ -93,6 +93,48 @@ class _Linear(torch.autograd.Function):
         if not ctx.needs_input_grad[0]:
             return None, None, None
         return ctx.matmul(gradient, rounded(weight, gradient.dtype)), None, None
+
+
+class _AddLinear(torch.autograd.Function):
+    """total += scale * x @ weight.T, within the matmul. It is meant for a narrow `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        ctx.weight, (ctx.backlog, ctx.scale) = weight, rest
+        ctx.save_for_backward(x)
+        ctx.mark_dirty(total)
+        matrix = rounded(weight, x.dtype)
+        total.flatten(0, -2).addmm_(x.flatten(0, -2), matrix.T, alpha=ctx.scale)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        [x], weight = ctx.saved_tensors, ctx.weight
+        if weight.requires_grad:
+            _submit_weight_gradient(weight, ctx.backlog, torch.matmul, gradient, x, ctx.scale)
+        rows = gradient.flatten(0, -2)
+        matrix = rounded(weight, x.dtype)
+        x_gradient = torch.addmm(x.flatten(0, -2), rows, matrix, beta=0, alpha=ctx.scale)
+        return gradient, x_gradient.view_as(x), None, None, None
+
+
+class _BranchLinear(torch.autograd.Function):
+    """(x, x @ weight.T). In backward the product's share is added within the matmul."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, backlog: Backlog) -> tuple[Tensor, Tensor]:
+        ctx.weight, ctx.backlog = weight, backlog
+        ctx.save_for_backward(x)
+        return x.view_as(x), x @ rounded(weight, x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, total: Tensor, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        [x], weight = ctx.saved_tensors, ctx.weight
+        if weight.requires_grad:
+            _submit_weight_gradient(weight, ctx.backlog, torch.matmul, gradient, x)
+        total = total.contiguous()
+        total.flatten(0, -2).addmm_(gradient.flatten(0, -2), rounded(weight, x.dtype))
+        return total, None, None
 
 
 class _GraphLinear(torch.autograd.Function):
@@ -134,6 +176,26 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self._multiply_in_graph(x) if torch.compiler.is_compiling() else self._multiply(x)
         return y + self.bias.to(y.dtype) if self.bias is not None and self.adds_bias else y
+
+    def branch(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`x` and `self(x)`, with one pass fewer in backward. Give this `x` to one matmul alone."""
+        if self._is_plain_product() and x.requires_grad:
+            return _BranchLinear.apply(x, self.weight, self.backlog)
+        return x, self(x)
+
+    def add_to(self, total: Tensor, x: Tensor, scale: float = 1) -> Tensor:
+        """`total + scale * self(x)`, which may overwrite `total`."""
+        if self._is_plain_product() and total.is_contiguous():
+            return _AddLinear.apply(total, x, self.weight, self.backlog, scale)
+        return total + self(x * scale) if self.bias is None else total + self(x) * scale
+
+    def _is_plain_product(self) -> bool:
+        """Nothing compiles, watches or changes what it computes."""
+        if torch.compiler.is_compiling():
+            return False
+        is_hooked = self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self)
+        is_plain = self.bias is None and self.matmul is torch.matmul
+        return is_plain and bypasses_autograd(self.weight) and not is_hooked
 
     def _offer_to_graph(self, dtype: torch.dtype) -> None:
         """Before a compiled call: the weight, its copy in `dtype`, and what adds its gradient."""

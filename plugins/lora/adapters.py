@@ -71,7 +71,7 @@ class Adapters:
         if isinstance(module, Head):
             module.register_forward_pre_hook(partial(self._change_head, down, up))
         else:
-            module.register_forward_hook(partial(self._add_to_output, down, up))
+            vars(module)["forward"] = partial(self._forward, module.forward, down, up)
 
     def _dims(self, path: str, module: nn.Module) -> list[tuple[str, int]]:
         if isinstance(module, Head) and isinstance(self._model, Decoder):
@@ -85,12 +85,16 @@ class Adapters:
     def _dropped(self, x: Tensor) -> Tensor:
         return F.dropout(x, self._dropout, self._model.training) if self._dropout else x
 
-    def _add_to_output(
-        self, down: Linear, up: Linear, _: nn.Module, inputs: Any, y: Tensor
-    ) -> Tensor:
+    def _forward(self, base: Callable[..., Tensor], down: Linear, up: Linear, x: Tensor) -> Tensor:
+        """Each of the adapter's wide results is added to the base's within its own matmul."""
         if not self._is_on:
-            return y
-        return y + up(down(self._dropped(inputs[0]).to(y.dtype)) * self._scale)
+            return base(x)
+        if self._dropout or x.dtype != self._ctx.dtype:
+            y = base(x)
+            return up.add_to(y, down(self._dropped(x).to(y.dtype)), self._scale)
+        x, low = down.branch(x)
+        y = base(x)
+        return up.add_to(y, low.to(y.dtype), self._scale)
 
     def _project(
         self, inner: Callable[..., Tensor], adapted: str, name: str, x: Tensor, groups: ExpertGroups
