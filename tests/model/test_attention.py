@@ -10,6 +10,7 @@ import torch
 
 from lightron_core import Mask, Places, attend
 from lightron_core.model.attention import cudnn, flash, tiles
+from lightron_core.model.attention.flash4 import Flash4
 from lightron_core.model.attention.flex import Flex
 from lightron_core.model.attention.table import ATTENTION, CAPPED_ATTENTION
 
@@ -101,6 +102,31 @@ def test_flash_calls_on_a_stand_in_for_the_kernel(monkeypatch, seed):
     monkeypatch.setattr(ATTENTION, "plain", flash)
     monkeypatch.setattr(flash, "_forward_kernel", flash_forward)
     monkeypatch.setattr(flash, "_backward_kernel", flash_backward)
+    assert_matches_plain(*draw(seed, 40))
+
+
+class Flash4Interface:
+    """The arguments and results of flash-attn-4 4.0.0b43, on the stand-in for torch's kernel."""
+
+    @staticmethod
+    def _as_torch(causal, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **window):
+        assert set(window) <= {"window_size_left", "window_size_right"}
+        window = {"window_size_right": -1, **window} if window else {}
+        return (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, causal), window
+
+    def _flash_attn_fwd(self, q, k, v, *, return_lse, **named):
+        rest, window = self._as_torch(**named)
+        out, lse, *_ = flash_forward(q, k, v, *rest, False, **window)
+        return out, lse if return_lse else None, None, None, None
+
+    def _flash_attn_bwd(self, q, k, v, out, dout, lse, **named):
+        rest, window = self._as_torch(**named)
+        return flash_backward(dout, q, k, v, out, lse, *rest, None, None, **window)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_flash_4_on_a_stand_in_for_its_interface(monkeypatch, seed):
+    monkeypatch.setattr(ATTENTION, "plain", Flash4(Flash4Interface()))
     assert_matches_plain(*draw(seed, 40))
 
 

@@ -105,15 +105,20 @@ def _documents(mask: Mask, device: torch.device) -> tuple[Tensor, Tensor, int, i
     return None
 
 
-def _call_forward(band: _Band, lengths: tuple[Any, ...], *qkv: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = _forward_kernel(*qkv, *lengths, 0.0, band.causal, False, **band.window)
+def _call_forward(
+    kernel: Any, band: _Band, lengths: tuple[Any, ...], *qkv: Tensor
+) -> tuple[Tensor, Tensor]:
+    call = kernel or _forward_kernel
+    out, lse, *_ = call(*qkv, *lengths, 0.0, band.causal, False, **band.window)
     return out, lse.mT
 
 
-def _call_backward(band: _Band, lengths: tuple[Any, ...], *tensors: Tensor) -> list[Tensor]:
+def _call_backward(
+    kernel: Any, band: _Band, lengths: tuple[Any, ...], *tensors: Tensor
+) -> list[Tensor]:
     *rest, lse = tensors
     no_dropout_state = torch.empty(2, dtype=torch.uint64, device=lse.device)
-    return _backward_kernel(
+    return (kernel or _backward_kernel)(
         *rest, lse.mT.contiguous(), *lengths, 0.0, band.causal,
         no_dropout_state, no_dropout_state, **band.window,
     )  # fmt: skip
@@ -123,31 +128,43 @@ def _whole(mask: Mask) -> _Band:
     return _Band(None, None, causal=True, reach=mask.window - 1 if mask.window else None)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, kernel: Any = None
+) -> tuple[Tensor, Tensor]:
+    """`kernel` stands in for torch's operator, and takes the same arguments."""
     if lengths := _documents(mask, q.device):
-        out, lse = _call_forward(_whole(mask), lengths, *(x.flatten(0, 1) for x in (q, k, v)))
+        out, lse = _call_forward(
+            kernel, _whole(mask), lengths, *(x.flatten(0, 1) for x in (q, k, v))
+        )
         return out.view(q.shape), lse.unflatten(0, q.shape[:2])
     out, lse = blank_result(q)
     for band in _bands(mask):
         qkv = q[band.queries], k[band.keys], v[band.keys]
-        result = _call_forward(band, (None, None, qkv[0].shape[1], qkv[1].shape[1]), *qkv)
+        result = _call_forward(kernel, band, (None, None, qkv[0].shape[1], qkv[1].shape[1]), *qkv)
         merge_result(out[band.queries], lse[band.queries], *result)
     return out.to(q.dtype), lse
 
 
 def backward(
-    gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask
+    gradient: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Mask,
+    kernel: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if lengths := _documents(mask, q.device):
         flat = (x.flatten(0, 1) for x in (gradient, q, k, v, out, lse))
-        dq, dk, dv = _call_backward(_whole(mask), lengths, *flat)
+        dq, dk, dv = _call_backward(kernel, _whole(mask), lengths, *flat)
         return dq.reshape(q.shape), dk.reshape(k.shape), dv.reshape(v.shape)
     dq, dk, dv = (torch.zeros_like(x, dtype=lse.dtype) for x in (q, k, v))
     for band in _bands(mask):
         at = band.queries
         tensors = gradient[at], q[at], k[band.keys], v[band.keys], out[at], lse[at]
         sizes = None, None, tensors[1].shape[1], tensors[2].shape[1]
-        parts = _call_backward(band, sizes, *tensors)
+        parts = _call_backward(kernel, band, sizes, *tensors)
         for total, part in zip((dq[at], dk[band.keys], dv[band.keys]), parts, strict=True):
             total += part
     return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype)

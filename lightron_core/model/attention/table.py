@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightron_core.batches import PADDING, Places
 from lightron_core.model import gpu
-from lightron_core.model.attention import cudnn, flash, tiles
+from lightron_core.model.attention import cudnn, flash, flash4, tiles
 from lightron_core.model.attention.flex import Flex
 from lightron_core.model.attention.mask import Mask
 from lightron_core.model.kernels import Kernel, Operation
@@ -82,7 +82,7 @@ ATTENTION = Operation(
     tiles,
     [
         Kernel("FlashAttention-3", partial(_load, flash, "FA3", range(9, 10))),
-        Kernel("FlashAttention-4", partial(_load, flash, "FA4", range(9, 11))),
+        Kernel("FlashAttention-4", flash4.load),
         Kernel("cuDNN and FlashAttention-2", partial(_load, cudnn, None, range(9, 99))),
         Kernel("FlashAttention-2", partial(_load, flash, None, range(8, 99)), is_assumed=True),
     ],
