@@ -17,7 +17,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload
 
 from lightron_core.loading.source import resolve_model
 from lightron_core.run.assembly import assemble
@@ -95,8 +95,8 @@ class FusedNorm(torch.autograd.Function):
         return gradient * x, None, torch.zeros_like(weight), None
 
 
-def ours(folder: Path) -> Counted:
-    config = WORK.config(folder, "").changed(training={"precision": "bf16"})
+def ours(folder: Path, work: Workload, plugins: str) -> Counted:
+    config = work.config(folder, plugins)
     ids = np.zeros(WORK.length, dtype=np.int64)
     row = {"input_ids": ids, "targets": ids, "positions": np.arange(WORK.length)}
     with pretend_rank(0, 1), patch.object(F, "rms_norm", FusedNorm.apply):
@@ -131,7 +131,11 @@ def theirs() -> Counted:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        found = {"transformers": theirs(), "Lightron": ours(Path(scratch))}
+        found = {
+            "transformers": theirs(),
+            "Lightron": ours(Path(scratch), WORK, ""),
+            "Lightron, `lora`": ours(Path(scratch), WORKLOADS["1B-lora"], "lora"),
+        }
     tokens = WORK.rows * WORK.length
     most = found["transformers"].outside_matmuls().total()
     print("| trainer | operators a step | MB a token outside matmuls | ratio | the most |")
