@@ -38,7 +38,8 @@ class _CrossEntropy(torch.autograd.Function):
         x, weight, targets, head, tokens, grad, slope = inputs
         exact = at_least_fp32(x.dtype)
         words = len(weight)
-        pieces = math.ceil(tokens / piece_size(x.dtype))
+        # Each piece makes a pass over the weight's gradient. Without one, small pieces cost little.
+        pieces = math.ceil(tokens / piece_size(x.dtype) * (1 if weight.requires_grad else 2))
         size = math.ceil(tokens / pieces)
         matrix = _aligned(rounded(weight, x.dtype))
         targets = targets.masked_fill(targets >= head.vocab_start + words, -1)  # another slice's
