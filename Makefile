@@ -7,7 +7,7 @@ DEV := $(if $(INSTALLED),.venv/.installed-dev)
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-sample lint docs bench gpu-check
+.PHONY: demo test test-slow test-sample test-cuda lint docs bench gpu-check gpu-bundle gpu-rehearsal
 
 demo: $(INSTALLED)
 	rm -rf runs/demo
@@ -41,6 +41,25 @@ bench: $(INSTALLED)
 
 gpu-check: $(DEV)
 	$(BIN)/python benchmarks/gpu_check.py
+
+gpu-bundle: $(DEV)
+	PYTHON=$(BIN)/python benchmarks/offline.sh pack
+
+# These two need no GPU, but torch's CUDA build: some gigabytes, in a venv like a cluster's.
+CUDA_VENV ?= .venv-cuda
+OFFLINE := PYTHON=$(CUDA_VENV)/bin/python benchmarks/offline.sh
+
+gpu-rehearsal: gpu-bundle $(CUDA_VENV)/.installed
+	$(OFFLINE) check --rehearse --into gpu-report/rehearsal
+
+test-cuda: gpu-bundle $(CUDA_VENV)/.installed
+	$(CC) -shared -fPIC -Wl,-soname,libcuda.so.1 -o $(CUDA_VENV)/no_driver.so tests/cuda/no_driver.c
+	LD_PRELOAD=$(abspath $(CUDA_VENV))/no_driver.so $(OFFLINE) python -m pytest -q -n 2 -m cuda_build tests/cuda
+
+$(CUDA_VENV)/.installed:
+	python3.12 -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install -q torch==2.11.0 transformers==5.17.0
+	touch $@
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

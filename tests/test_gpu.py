@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import losses, metrics, stack
+from transports import TWO_RANKS, assert_equal_on_one_device
 
 from lightron_core.model import gpu
 from lightron_core.model.activations import GATING
 from lightron_core.model.attention.table import ATTENTION, CAPPED_ATTENTION
-from lightron_core.model.experts import GROUPED
+from lightron_core.model.experts import EXPERT_SUMS, GROUPED
 from lightron_core.model.head import LOSS
 from lightron_core.model.linear import ACCUMULATION
 from lightron_core.model.rotary import ROTATION
@@ -20,10 +21,10 @@ from lightron_core.testing import (
     train,
 )
 from lightron_plugins.families.delta_rule import DELTA_RULE
-from lightron_plugins.fp8 import PRODUCT
+from lightron_plugins.fp8 import GROUPED_PRODUCT, PRODUCT
+from lightron_plugins.optimizers.adamw_bf16 import STEP
 
 pytestmark = pytest.mark.gpu
-INTERLEAVED = "pp: {size: 2, schedule: interleaved}"
 ALIGNED = {"hidden_size": 96, "head_dim": 32, "intermediate_size": 64, "initializer_range": 0.05}
 
 
@@ -34,7 +35,8 @@ def config_for(folder, text, family="mixtral", **training):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "fsdp2 1", "fsdp2: {size: 1, cpu_offload: true}", "compile, recompute, trace"]
+    "text",
+    ["", "fsdp2 1", "fsdp2: {size: 1, cpu_offload: true}", "compile", "compile, recompute, trace"],
 )
 def test_bf16_on_a_gpu_follows_fp32_on_the_cpu(tmp_path, text):
     train(exact := config_for(tmp_path / "a", "", device="cpu", precision="fp32"))
@@ -45,9 +47,12 @@ def test_bf16_on_a_gpu_follows_fp32_on_the_cpu(tmp_path, text):
     assert norms[1] == pytest.approx(norms[0], rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "text", ["tp 2", "cp-ulysses 2", "cp-ring 2", "ep 2, fsdp2 2", "pp 2", INTERLEAVED, "ddp 2"]
-)
+@pytest.mark.parametrize("text", TWO_RANKS)
+def test_stacks_that_share_one_gpu(tmp_path, monkeypatch, text):
+    assert_equal_on_one_device(config_for(tmp_path, text), monkeypatch)
+
+
+@pytest.mark.parametrize("text", TWO_RANKS)
 def test_stacks_on_nccl(tmp_path, text):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -77,6 +82,7 @@ NEEDS = [
     (CAPPED_ATTENTION, 128),
     *((GATING, name) for name in ("silu", "gelu_pytorch_tanh")),
     *((each,) for each in (ROTATION, GROUPED, ACCUMULATION, LOSS, PRODUCT)),
+    *((each,) for each in (EXPERT_SUMS, GROUPED_PRODUCT, STEP)),
     (DELTA_RULE, 128, 128),
 ]
 

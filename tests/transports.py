@@ -1,8 +1,20 @@
 """Transports that keep a GPU's rules on gloo."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import torch
+import torch.distributed as dist
 
 from lightron_core import Handle, Plugin, hookimpl
+from lightron_core.testing import assert_equal_to_one_process
+from lightron_core.verifying import judge
+from lightron_core.verifying.trajectory import compare
+
+TWO_RANKS = [
+    *("tp 2", "cp-ulysses 2", "cp-ring 2", "ep 2, fsdp2 2", "pp 2", "ddp 2"),
+    "pp: {size: 2, schedule: interleaved}",
+]
 
 
 def check_devices(ctx, request):
@@ -31,9 +43,6 @@ class NcclRules(Plugin):
 
     @hookimpl
     def communicate(self, ctx, request):
-        from concurrent.futures import ThreadPoolExecutor
-        from dataclasses import replace
-
         check_devices(ctx, request)
         inputs = [request.input, *(tensor for _, tensor in request.sends)]
         outputs = [request.output, *(tensor for _, tensor in request.receives)]
@@ -84,3 +93,41 @@ class SynchronisingDevice(NcclRules):
 
         step.forward, step.backward = synchronised(step.forward), synchronised(step.backward)
         return (yield)
+
+
+class ThroughHost(Plugin):
+    """Copies what travels to the host and back, so that ranks on one GPU can talk over gloo."""
+
+    @hookimpl
+    def communicate(self, ctx, request):
+        check_devices(ctx, request)
+        source = request.input.to("cpu", copy=True)
+        target = source if request.output is request.input else request.output.to("cpu", copy=True)
+        sends, receives = (
+            [(peer, tensor.to("cpu", copy=True)) for peer, tensor in transfers]
+            for transfers in (request.sends, request.receives)
+        )
+        copied = replace(request, input=source, output=target, sends=sends, receives=receives)
+        handle = ctx.pass_on(self, copied)
+
+        def finish():
+            handle.wait()
+            request.output.copy_(target)
+            for (_, tensor), (_, arrived) in zip(request.receives, receives, strict=True):
+                tensor.copy_(arrived)
+
+        return Handle(finish)
+
+
+def compare_on_one_device(world, *arguments):
+    """`verify`'s comparison, for ranks that all take the first GPU. NCCL would refuse that."""
+    store = dist.PrefixStore("torch", world.store)
+    dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
+    return compare(replace(world, local_rank=0, local_size=1), *arguments)
+
+
+def assert_equal_on_one_device(config, monkeypatch):
+    monkeypatch.setattr(judge, "compare", compare_on_one_device)
+    assert_equal_to_one_process(
+        config.changed(plugins=[f"{__file__}:ThroughHost", *config.plugins])
+    )

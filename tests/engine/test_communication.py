@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import stack
+from transports import TWO_RANKS, assert_equal_on_one_device
 
 from lightron_core import Handle, Plugin, hookimpl
 from lightron_core.testing import make_trainer, run_ranks, tiny_config, train
@@ -115,3 +116,9 @@ class Overlap(Plugin):
 def test_ddp_sums_once_a_step_while_backward_runs(tmp_path):
     config = tiny_config(tmp_path, [*stack("ddp: {bucket_mib: 0.01}"), f"{__file__}:Overlap"])
     assert train(config, 2) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", TWO_RANKS)
+def test_the_transport_for_ranks_that_share_a_gpu(tmp_path, monkeypatch, text):
+    assert_equal_on_one_device(tiny_config(tmp_path, stack(text), "mixtral"), monkeypatch)
