@@ -1,13 +1,15 @@
 """Whether the ranks that hold the same weight still have the same bits."""
 
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-Key = TypeVar("Key", bound=Hashable)
+from lightron_core.checkpoint.state import HeldTensor
+from lightron_core.checkpoint.storage import WEIGHTS, Piece
+from lightron_core.engine.context import Context
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -20,17 +22,22 @@ def digest(weight: Tensor) -> Tensor:
     return torch.cat([bits.sum(dim, dtype=bits.dtype) for dim in (0, 1)])
 
 
+def must_be_equal(held: HeldTensor, ctx: Context) -> bool:
+    """Under an inexact plugin, copies may differ."""
+    return held.has_copies and held.piece.key.startswith(WEIGHTS) and not ctx.stack.inexact
+
+
 def checksum(on_host: Tensor) -> int:
     return zlib.crc32(on_host.numpy().data)
 
 
-def drifted(checksums_by_rank: Sequence[Mapping[Key, int]]) -> dict[Key, tuple[int, int]]:
-    """The weights whose copies differ, each with two ranks that disagree on it."""
-    seen: dict[Key, tuple[int, int]] = {}
-    found: dict[Key, tuple[int, int]] = {}
+def drift_among(checksums_by_rank: Sequence[Mapping[Piece, int]]) -> str | None:
+    """Names the first weight whose copies differ, if there is one."""
+    seen: dict[Piece, tuple[int, int]] = {}
     for rank, checksums in enumerate(checksums_by_rank):
-        for key, own in checksums.items():
-            first, expected = seen.setdefault(key, (rank, own))
+        for piece, own in checksums.items():
+            first, expected = seen.setdefault(piece, (rank, own))
             if own != expected:
-                found.setdefault(key, (first, rank))
-    return found
+                name = piece.key.removeprefix(WEIGHTS)
+                return f"the copies of {name} on ranks {first} and {rank} have drifted apart"
+    return None

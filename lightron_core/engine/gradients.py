@@ -52,6 +52,7 @@ class GradientSum:
 
     def prepare(self) -> None:
         """Point the gradients at their zeroed buckets, so that backward accumulates in place."""
+        self.wait()  # a pass that raised may have left sums in flight
         for bucket in self._buckets:
             if bucket.flat is None:
                 sizes = [entry.box.numel for entry in bucket.entries]
@@ -86,6 +87,35 @@ class GradientSum:
                 view.copy_(entry.tensor.grad)  # another plugin made it elsewhere
             entry.tensor.grad = view
         self._handles.append(bucket.group.all_reduce(bucket.flat, "gradient"))
+
+
+class GradientCopies:
+    """Gives all copies of a weight the first one's gradient, where their sums may differ in bits.
+
+    The order of a sum can depend on the group, and on an element's place in the buffer. A norm's
+    weight under `tp` is summed by each `tp` rank's own group, behind matrices of other sizes.
+    """
+
+    def __init__(self, ctx: Context, bucket_bytes: int = 32 << 20) -> None:
+        members: dict[Group, list[Entry]] = {}
+        for entry in ctx.ledger:
+            if entry.trainable and (axes := entry._may_drift_along()):
+                own = members.setdefault(ctx.mesh.group(*axes), [])  # all ranks ask for the group
+                if entry.held and entry.box.numel:
+                    own.append(entry)
+        self._buckets = [
+            (group, run)
+            for group, entries in members.items()
+            for run in _in_buckets(entries, bucket_bytes)
+        ]
+
+    def make_equal(self) -> None:
+        for group, entries in self._buckets:
+            gradients = [gradient_of(entry.tensor) for entry in entries]
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            group.broadcast(flat, 0, "gradient").wait()
+            parts = flat.split([gradient.numel() for gradient in gradients])
+            torch._foreach_copy_(gradients, list(map(Tensor.view_as, parts, gradients)))
 
 
 def _in_buckets(entries: list[Entry], bucket_bytes: int) -> Iterator[list[Entry]]:

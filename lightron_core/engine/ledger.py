@@ -7,6 +7,7 @@ checkpoints, export and `verify` read nothing else, and so work for any plugin.
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
@@ -50,6 +51,8 @@ class Entry:
     """The modules round it, from the inside out; also if another stage holds them."""
     first_values: Callable[[Box], Tensor] | None = None
     """Set it to read a new run's values from somewhere of your own."""
+    _summed_apart: set[Axis] = field(default_factory=set, init=False)
+    """Axes along which copies had their gradients summed in different groups."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,6 +84,9 @@ class Entry:
 
         Marking partial axes as copied claims their sum: the plugin must then carry it out.
         """
+        axes = list(axes)
+        if role is Role.COPIED:
+            self._note_sum(axes)
         for axis in axes:
             if axis.size == 1:
                 continue
@@ -108,8 +114,21 @@ class Entry:
         """
         size = self.box.sizes[dim]
         self.box = self.box.narrow(dim, range(min(keep.start, size), min(keep.stop, size)))
+        over = list(over)
+        self._note_sum(over)
         self.mark(Role.CUT, over)
         self.view = view
+
+    def _note_sum(self, axes: list[Axis]) -> None:
+        # Two numbers have one sum in either order. More round by the order that a backend takes.
+        if math.prod(axis.size for axis in axes) > 2:
+            self._summed_apart |= set(self.axes(Role.COPIED)) - set(axes)
+
+    def _may_drift_along(self) -> list[Axis]:
+        copied = self.axes(Role.COPIED)
+        return [
+            axis for axis in copied if any(_contains(host, axis) for host in self._summed_apart)
+        ]
 
     def place(self, axis: Axis, holders: Sequence[int], rank: int) -> None:
         """Leave it to the coordinates `holders` of `axis`, which sum their gradients."""

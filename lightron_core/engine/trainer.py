@@ -13,7 +13,7 @@ from torch import nn
 from lightron_core.batches import NO_TARGET, PADDING, Row, collate
 from lightron_core.config import Config
 from lightron_core.engine.context import Context
-from lightron_core.engine.gradients import GradientSum, squared_norm
+from lightron_core.engine.gradients import GradientCopies, GradientSum, squared_norm
 from lightron_core.engine.layout import TOKENS, Layout, even_share
 from lightron_core.engine.ledger import Role
 from lightron_core.engine.optimizer import Optimizer, OptimizerState
@@ -78,6 +78,7 @@ class Trainer(Generic[ModelT]):
         mesh = ctx.mesh
         self._token_sums = GradientSum(ctx, over=lambda axis: axis.splits in TOKENS)
         self._other_sums = GradientSum(ctx, over=lambda axis: True)
+        self._copies = GradientCopies(ctx)
         self.everyone = mesh.group(*mesh.axes.values())
         self._token_holders = mesh.group(*mesh.splitting(*TOKENS))
         for entry in ctx.ledger:  # for checkpoints
@@ -166,6 +167,7 @@ class Trainer(Generic[ModelT]):
             self._token_sums.wait()
             self._other_sums.add_all()
             self._other_sums.wait()
+            self._copies.make_equal()
 
     def sum_figures(self, step: Step, stop: bool) -> torch.Tensor:
         """One all-reduce of everything that the ranks must agree on."""

@@ -49,6 +49,8 @@ class Judge:
         if missing := self.record.scales.keys() - {(each.stage, each.tensor) for each in found}:
             return errors, "no rank has the {} of {}.".format(*min(missing))
         for each in found:
+            if each.cause:
+                return errors, f"{each.cause}."
             counts = not stack.inexact or each.stage in still_exact
             if each.error == math.inf or (counts and each.error > self._tolerance(each)):
                 what = f"{each.tensor} ({each.stage})" if each.tensor else f"the {each.stage}"

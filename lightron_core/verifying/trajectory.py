@@ -19,6 +19,7 @@ from lightron_core.run.session import Session
 from lightron_core.run.world import World
 from lightron_core.verifying.rows import awkward_row
 from lightron_core.verifying.slopes import SlopeCheck
+from lightron_core.verifying.state import fault_of_state
 
 STEPS = 3
 FIRST_WEIGHTS = "initial weights"
@@ -60,6 +61,8 @@ class Difference:
     tensor: str | None
     error: float
     """Relative to the size of the value or, for weights, of the update."""
+    cause: str = ""
+    """For a fault that is no difference from the record."""
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,8 @@ def record(world: World, config: Config, trial: Trial) -> Record:
 def compare(world: World, config: Config, trial: Trial, record: Record) -> list[Difference]:
     found = []
     lengths: dict[tuple[str, Box], float] = {}
-    for order, stage, entry, tensor in _Run(world, config, trial).observe():
+    run = _Run(world, config, trial)
+    for order, stage, entry, tensor in run.observe():
         name = entry.name if entry else None
         error = math.inf
         if (scale := record.scales.get((stage, name))) is not None:
@@ -162,6 +166,8 @@ def compare(world: World, config: Config, trial: Trial, record: Record) -> list[
                 error = trial.size(tensor.detach().cpu() - expected) / (scale or 1.0)
         error = math.inf if math.isnan(error) else error
         found.append(Difference(order, world.rank, stage, name, error))
+    if cause := fault_of_state(run.trainer, world):
+        found.append(Difference(order + 1, world.rank, "state for a save", None, math.inf, cause))
     return found
 
 

@@ -11,17 +11,21 @@ import pytest
 import torch
 from helpers import SEVEN, metrics, quick_only, save_reference, stored
 
+from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.model.family import FAMILIES
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
 
 SEEDS = range(*map(int, os.environ.get("LIGHTRON_DRAWS", "24").split(":")))
-MOST_RANKS = 8
+MOST_RANKS = 10
+SPLIT_ANYTHING = "cp-ulysses", "cp-ring", "fsdp2", "ddp"
 LLAMA_LIKE = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
 
 
 def draw_sizes(rng):
+    """Sums over three ranks or more depend on their order."""
     while True:
         sizes = {name: rng.choice([2, 3]) for name in SEVEN if rng.random() < 0.4}
+        sizes |= {name: 5 for name in sizes if name in SPLIT_ANYTHING and rng.random() < 0.2}
         tokens = math.prod(n for name, n in sizes.items() if name not in ("tp", "pp", "ep"))
         ranks = tokens * sizes.get("tp", 1) * sizes.get("pp", 1)
         if 1 < ranks <= MOST_RANKS and tokens % sizes.get("ep", 1) == 0:
@@ -186,6 +190,7 @@ def test_a_drawn_run_is_evaluated_and_resumed_as_by_one_process(tmp_path, seed):
     legs = [config, alone] if seed % 8 else [alone, config]
     for each in (unbroken, legs[0].changed(training={"total_steps": 2}), legs[1]):
         train(each)
+        assert "drift" not in checkpoint_in(each.output_dir).manifest
     for key in ("loss", "grad_norm", "eval_loss"):
         found, expected = ([line[key] for line in metrics(c, key)] for c in (config, unbroken))
         assert found == pytest.approx(expected, rel=1e-9, abs=1e-12)
