@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import sys
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -18,7 +19,9 @@ from lightron_core.checkpoint.places import MANIFEST, Disk, ObjectStore, is_ther
 from lightron_core.errors import LightronError, printable
 from lightron_core.remote import is_url
 
-FORMAT = 1
+FORMAT = 2
+FROZEN = "frozen/"
+"""The folder, in a checkpoint, of the tensors that are the same in all of a run's."""
 _LARGE = (".distcp", ".safetensors")
 _SHAPE = {
     "step": int,
@@ -94,6 +97,13 @@ class Checkpoint:
         except LightronError:
             return None
 
+    def file(self, name: str) -> Path:
+        """Where one of its files is. An object store has no links, so frozen ones lie apart."""
+        shared = self.manifest.get("frozen") if name.startswith(FROZEN) else None
+        if shared and re.fullmatch(r"frozen-\w+", str(shared)) and not (self.path / name).exists():
+            return self.path.parent / shared / name.removeprefix(FROZEN)
+        return self.path / name
+
     def check(self, names: Iterable[str] | None = None) -> None:
         """Compare these files, or all, with their checksums."""
         files = self.manifest["files"]
@@ -101,9 +111,9 @@ class Checkpoint:
             if name not in files or Path(name).is_absolute() or ".." in Path(name).parts:
                 raise self._damage(f"it refers to {name!r}, which is none of its files")
             with self._reading(name):
-                if not (self.path / name).is_file():
+                if not (file := self.file(name)).is_file():
                     raise self._damage(f"{name} is missing")
-                if describe_file(self.path / name) != files[name]:
+                if describe_file(file) != files[name]:
                     raise self._damage(f"{name} fails its checksum")
 
     @contextmanager

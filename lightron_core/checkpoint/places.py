@@ -34,6 +34,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """A checkpoint's files never change, so several can share them."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+    sync(target)
+
+
 def is_there(checkpoint: Path) -> bool:
     return (checkpoint / MANIFEST).exists() if is_url(checkpoint) else os.path.lexists(checkpoint)
 
@@ -56,9 +67,17 @@ class Disk:
     def hand_in(self, step: int, names: list[str]) -> None:
         """These files of the workplace are finished."""
 
+    def hand_in_frozen(self, step: int, names: list[str], shared: str) -> None:
+        """As `hand_in`, for files that later checkpoints will share."""
+
+    def share_frozen(self, step: int, files: dict[str, Path], shared: str) -> None:
+        """Give the checkpoint these files of an earlier one, by their names."""
+        for name, file in files.items():
+            link_or_copy(file, self.workplace(step) / name)
+
     def publish(self, step: int) -> None:
         folder = self.workplace(step)
-        for each in (folder / "model", folder):
+        for each in (*filter(Path.is_dir, folder.iterdir()), folder):
             sync(each)
         folder.rename(self._path / f"step-{step}")
         sync(self._path)
@@ -97,6 +116,18 @@ class ObjectStore:
             file = self.workplace(step) / name
             (self._path / f"step-{step}" / name).upload(file)
             file.unlink()
+
+    def hand_in_frozen(self, step: int, names: list[str], shared: str) -> None:
+        for name in names:
+            file = self.workplace(step) / name
+            (self._path / shared / file.name).upload(file)
+            file.unlink()
+
+    def share_frozen(self, step: int, files: dict[str, Path], shared: str) -> None:
+        """They are in the shared folder already, unless the earlier checkpoint came from a disk."""
+        for file in files.values():
+            if (target := self._path / shared / file.name) != file:
+                target.copy_from(file)
 
     def publish(self, step: int) -> None:
         self.hand_in(step, [MANIFEST])

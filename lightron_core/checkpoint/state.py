@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightron_core.boxes import Box
 from lightron_core.checkpoint.linked import best_links, read_linked
@@ -25,6 +25,8 @@ class HeldTensor(NamedTuple):
     writer: int
     """The one rank, of those that hold this box, that saves it."""
     has_copies: bool
+    is_frozen: bool = False
+    """No step is expected to change it."""
 
 
 def _tensors_of(trainer: Trainer[Model], entry: Entry) -> dict[str, Tensor]:
@@ -34,6 +36,18 @@ def _tensors_of(trainer: Trainer[Model], entry: Entry) -> dict[str, Tensor]:
     moments = trainer.optimizer.moments(entry) if entry.trainable else {}
     named = {f"optimizer/{name}/": moment for name, moment in moments.items()}
     return {WEIGHTS: entry.tensor.detach(), **named}
+
+
+def _is_frozen(ctx: Context, entry: Entry) -> bool:
+    """A buffer, such as a router's bias, may change without being trained."""
+    is_still = isinstance(entry.parameter, nn.Parameter) and not entry.trainable
+    return (ctx.is_second_model or is_still) and not entry.axes(Role.DIVERGED)
+
+
+def frozen_keys(trainer: Trainer[Model]) -> list[str]:
+    """Those of all ranks."""
+    prefix = REFERENCE if trainer.ctx.is_second_model else WEIGHTS
+    return [prefix + entry.name for entry in trainer.ctx.ledger if _is_frozen(trainer.ctx, entry)]
 
 
 def _replica_prefix(ctx: Context, entry: Entry) -> str:
@@ -61,7 +75,7 @@ def held_state(trainer: Trainer[Model]) -> Iterator[HeldTensor]:
         writer = holders[0] if ctx.stack.inexact else min(load, key=load.__getitem__)
         load[writer] += tensor.nbytes
         piece = Piece(key, entry.shape, entry.box, tensor.dtype)
-        return HeldTensor(piece, tensor, writer, has_copies=len(holders) > 1)
+        return HeldTensor(piece, tensor, writer, len(holders) > 1, _is_frozen(ctx, entry))
 
     for entry in (entry for entry in ledger.held() if entry.box.numel):
         holders = ctx.mesh.ranks(entry.axes(Role.PARTIAL, Role.COPIED, Role.DIVERGED))

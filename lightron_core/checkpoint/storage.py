@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from lightron_core.boxes import Box
 from lightron_core.cache import digest
-from lightron_core.checkpoint.folder import Checkpoint, Damaged
+from lightron_core.checkpoint.folder import FROZEN, Checkpoint, Damaged
 from lightron_core.checkpoint.tensor_files import TypedTensor
 from lightron_core.errors import LightronError, first_line
 
@@ -135,14 +135,17 @@ class _MetadataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
 
-class _AnyPath(FileSystem):
-    """Lets DCP read through a path's own `open`, so that one at a URL serves too."""
+class _FilesOf(FileSystem):
+    """Lets DCP read a checkpoint's files wherever they are, also at a URL."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
 
     def create_stream(self, path: Any, mode: str) -> Any:
         return path.open(mode)
 
     def concat_path(self, path: Any, suffix: str) -> Any:
-        return path / suffix
+        return self._checkpoint.file(suffix)
 
 
 class Reader(dcp.FileSystemReader):
@@ -150,7 +153,7 @@ class Reader(dcp.FileSystemReader):
 
     def __init__(self, checkpoint: Checkpoint, checked: bool) -> None:
         super().__init__(Path())
-        self.fs = _AnyPath()
+        self.fs = _FilesOf(checkpoint)
         self.path = checkpoint.path
         self.checkpoint = checkpoint
         self._listed = checkpoint.manifest["files"]
@@ -160,8 +163,11 @@ class Reader(dcp.FileSystemReader):
     def metadata(self) -> Metadata:
         path = self.checkpoint.path
         try:
-            with (path / ".metadata").open("rb") as stream:
-                metadata = _MetadataUnpickler(stream).load()
+            metadata = self._index("")
+            if f"{FROZEN}.metadata" in self._listed:
+                frozen = self._index(FROZEN)
+                metadata.state_dict_metadata |= frozen.state_dict_metadata
+                metadata.storage_data = (metadata.storage_data or {}) | frozen.storage_data
             files = {stored.relative_path for stored in metadata.storage_data.values()}
             tensors = metadata.state_dict_metadata.values()
             if not all(tensor.chunks for tensor in tensors) or files - set(self._listed):
@@ -173,6 +179,18 @@ class Reader(dcp.FileSystemReader):
             raise Damaged(
                 f"the checkpoint {path} has a bad .metadata: {first_line(error)}."
             ) from None
+
+    def _index(self, folder: str) -> Any:
+        with self.checkpoint.file(f"{folder}.metadata").open("rb") as stream:
+            metadata = _MetadataUnpickler(stream).load()
+        for stored in metadata.storage_data.values():
+            stored.relative_path = folder + stored.relative_path
+        return metadata
+
+    @cached_property
+    def frozen_keys(self) -> set[str]:
+        stored = self.metadata.storage_data.items()
+        return {index.fqn for index, place in stored if place.relative_path.startswith(FROZEN)}
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

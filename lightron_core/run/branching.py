@@ -1,6 +1,5 @@
 """A run that goes on from another's checkpoint, with its optimizer and its place in the data."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import yaml
 
 from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, reading_checkpoint
-from lightron_core.checkpoint.places import MANIFEST, sync
+from lightron_core.checkpoint.places import MANIFEST, link_or_copy, sync
 from lightron_core.config.loading import to_config
 from lightron_core.config.yaml_reader import Document
 from lightron_core.errors import LightronError
@@ -52,7 +51,7 @@ def _copy(checkpoint: Checkpoint, folder: CheckpointFolder) -> None:
         file = folder.place.workplace(step) / name
         file.parent.mkdir(parents=True, exist_ok=True)
         # The manifest is not linked, since readers of each checkpoint lock their own.
-        _fetch(checkpoint.path / name, file, may_link=name != MANIFEST)
+        _fetch(checkpoint.file(name), file, may_link=name != MANIFEST)
         if name != MANIFEST:
             folder.place.hand_in(step, [name])
     folder.place.publish(step)
@@ -61,15 +60,8 @@ def _copy(checkpoint: Checkpoint, folder: CheckpointFolder) -> None:
 def _fetch(source: Any, target: Path, may_link: bool) -> None:
     if is_url(source):
         source.download(target)
-    elif not (may_link and _linked(source, target)):
+    elif may_link:
+        link_or_copy(source, target)
+    else:
         shutil.copyfile(source, target)
     sync(target)
-
-
-def _linked(source: Path, target: Path) -> bool:
-    """A checkpoint's files never change, so two runs can share them."""
-    try:
-        os.link(source, target)
-    except OSError:
-        return False
-    return True

@@ -291,6 +291,7 @@ class Engine:
             length = session.schedule.longest_row
             with self._world.watchdog.long_task():
                 files = model_files(session.source, chat, is_text, is_chat, length)
-        saver = Saver(session.saved, session.origin, session.about(), files, self._world, folder)
+        saver = Saver(session, folder)
+        saver.model_files = files
         self._open.callback(saver.close)
         return saver

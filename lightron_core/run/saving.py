@@ -1,10 +1,12 @@
 """Saves checkpoints while training goes on: the pause is one copy into host memory."""
 
+import secrets
 import shutil
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,46 +15,51 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightron_core.checkpoint.copies import checksum, digest, drifted
+from lightron_core.checkpoint.copies import checksum, digest, drift_among, must_be_equal
 from lightron_core.checkpoint.folder import (
     FORMAT,
+    FROZEN,
+    Checkpoint,
     CheckpointFolder,
     describe_file,
 )
-from lightron_core.checkpoint.origin import CARRIED, Origin
-from lightron_core.checkpoint.places import sync, write_durably
+from lightron_core.checkpoint.frozen import FrozenPart, frozen_checksums
+from lightron_core.checkpoint.origin import CARRIED
+from lightron_core.checkpoint.places import link_or_copy, sync, write_durably
 from lightron_core.checkpoint.state import held_state, layout_of
-from lightron_core.checkpoint.storage import WEIGHTS, Piece, Pieces, write_pieces
+from lightron_core.checkpoint.storage import Piece
 from lightron_core.checkpoint.tensor_files import write_safetensors
 from lightron_core.engine.mesh import NEVER
 from lightron_core.engine.step import notify
-from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
-from lightron_core.model.base import Model
 from lightron_core.remote import is_url
 from lightron_core.run.run_folder import RunFolder
-from lightron_core.run.world import World
+from lightron_core.run.session import Session
+from lightron_core.run.writers import Writers
 from lightron_core.version import __version__
+
+
+@dataclass
+class _Staged:
+    """On the host: what this rank writes, and a digest of each weight that has copies."""
+
+    changing: dict[Piece, Tensor] = field(default_factory=dict)
+    frozen: dict[Piece, Tensor] | None = None
+    """None if no rank has to write any."""
+    digests: dict[Piece, Tensor] = field(default_factory=dict)
+    frozen_checksums: dict[Piece, int] = field(default_factory=dict)
 
 
 class Saver:
     """Every rank makes one, and calls it at the same steps."""
 
-    def __init__(
-        self,
-        trainers: Sequence[Trainer[Model]],
-        origin: Origin,
-        about: dict[str, Any],
-        model_files: dict[str, bytes],
-        world: World,
-        folder: RunFolder,
-    ) -> None:
-        """`trainers` are the run's and any reference's. `about` goes into every manifest."""
-        self._trainers = trainers
-        self._trainer = trainers[0]
-        self.model_files = model_files
-        self._about = about | origin.for_manifest()
-        self._carried = origin.carried
+    def __init__(self, session: Session, folder: RunFolder) -> None:
+        world = session.world
+        self._session, self._trainer = session, session.trainer
+        self.model_files: dict[str, bytes] = {}
+        """Set them on the first rank, while no save is under way."""
+        self._frozen = session.frozen_part
+        self._carried = session.origin.carried
         self._last_carried: tuple[Path, dict[str, int]] | None = None
         self._config = self._trainer.ctx.config
         self._rank, self._watchdog = world.rank, world.watchdog
@@ -63,14 +70,16 @@ class Saver:
         self._worker = ThreadPoolExecutor(1, "lightron-checkpoint")
         self._thread = self._worker.submit(threading.current_thread).result()
         self._pending: Future[None] | None = None
-        self._writers = self._choose_writers(self._all_gather(world.node))
+        self._writers = Writers(
+            self._group, self._all_gather(world.node), self._config.checkpoint.writers
+        )
 
     def save(self, step: int, cursors: Mapping[str, Any], spared: Collection[int] = ()) -> None:
         """`cursors` are the streams' places. Pruning leaves the steps `spared` alone."""
         self.wait()
         notify(self._trainer.ctx.before_save, step)
         background = self._config.checkpoint.background
-        state, digests = self._stage(copy=background)
+        staged = self._stage(copy=background)
         if self._trainer.ctx.device.type == "cuda":
             torch.cuda.synchronize()
         options, optimizer = self._config.checkpoint, self._trainer.optimizer
@@ -82,9 +91,10 @@ class Saver:
             "permanent": bool(
                 options.keep_every and step % (options.keep_every * options.interval) == 0
             ),
+            **self._session.about(),
         }
         records = self._folder.records() if self._rank == 0 else {}
-        self._pending = self._worker.submit(self._save, progress, state, digests, records, spared)
+        self._pending = self._worker.submit(self._save, progress, staged, records, spared)
         if not background:
             self.wait()
 
@@ -102,17 +112,29 @@ class Saver:
     def close(self) -> None:
         self._worker.shutdown(wait=False)
 
-    def _stage(self, copy: bool) -> tuple[dict[Piece, Tensor], dict[Piece, Tensor]]:
-        """On the host: what this rank writes, and a digest of each weight that has copies."""
-        state, digests = {}, {}
-        may_differ = bool(self._trainer.ctx.stack.inexact)
-        for trainer in self._trainers:
-            for held in held_state(trainer):
-                if held.writer == self._rank:
-                    state[held.piece] = _on_host(held.tensor, copy)
-                if held.has_copies and held.piece.key.startswith(WEIGHTS) and not may_differ:
-                    digests[held.piece] = _on_host(digest(held.tensor), copy=False)
-        return state, digests
+    def _stage(self, copy: bool) -> _Staged:
+        held = [each for trainer in self._session.saved for each in held_state(trainer)]
+        staged = _Staged(frozen_checksums=frozen_checksums(held))
+        if self._must_write_frozen(staged.frozen_checksums):
+            self._frozen, staged.frozen = None, {}
+        for each in held:
+            pieces = staged.frozen if each.is_frozen else staged.changing
+            if each.writer == self._rank and pieces is not None:
+                pieces[each.piece] = _on_host(each.tensor, copy)
+            if must_be_equal(each, self._trainer.ctx):
+                staged.digests[each.piece] = _on_host(digest(each.tensor), copy=False)
+        return staged
+
+    def _must_write_frozen(self, checksums: dict[Piece, int]) -> bool:
+        """All ranks agree: if one's part is new or has changed, all of it is written again."""
+        earlier = self._frozen
+        if earlier is None:
+            is_due = bool(checksums)
+        else:
+            is_due = checksums != earlier.checksums
+            is_due = is_due or (self._rank == 0 and not earlier.is_still_there())
+        with self._watchdog.awaiting("is saving a checkpoint", threading.current_thread()):
+            return any(self._all_gather(is_due))
 
     def _uploading(self) -> AbstractContextManager[None]:
         """An upload may take any time. It ends by itself if the store stays away."""
@@ -138,39 +160,36 @@ class Saver:
         if verdict[0]:
             raise LightronError(verdict[0])
 
-    def _choose_writers(self, nodes: list[str]) -> list[int]:
-        """For each rank, the rank on its machine that puts its part on disk."""
-        limit = self._config.checkpoint.writers or len(nodes)
-        seen: dict[str, list[int]] = {}
-        writers = []
-        for rank, node in enumerate(nodes):
-            local = seen.setdefault(node, [])
-            local.append(rank)
-            writers.append(local[(len(local) - 1) % limit])
-        return writers
-
     def _save(
         self,
         progress: dict[str, Any],
-        state: dict[Piece, Tensor],
-        digests: dict[Piece, Tensor],
+        staged: _Staged,
         records: dict[str, bytes],
         spared: Collection[int],
     ) -> None:
         step = progress["step"]
 
         def begin(reports: list[Any]) -> None:
-            _judge(reports)
+            self._judge(progress, *zip(*reports, strict=True))
             self._folder.upload(records)
             self._checkpoints.make_room(step)
 
         try:
-            broken = [piece.key for piece, tensor in state.items() if not tensor.isfinite().all()]
-            checksums = {piece: checksum(each) for piece, each in digests.items()}
+            tensors = staged.changing | (staged.frozen or {})
+            broken = [piece.key for piece, each in tensors.items() if not each.isfinite().all()]
+            del tensors
+            checksums = {piece: checksum(each) for piece, each in staged.digests.items()}
             self._on_first_rank((broken, checksums), begin)
-            self._write(step, state)
-            state.clear()
-            self._on_first_rank(self._hand_in(step), partial(self._publish, progress, spared))
+            self._write(step, "", staged.changing)
+            if staged.frozen is not None:
+                self._write(step, FROZEN, staged.frozen)
+                progress["frozen"] = self._all_gather(f"frozen-{secrets.token_hex(4)}")[0]
+            elif self._frozen and self._rank == 0:
+                progress["frozen"] = self._frozen.checkpoint.manifest["frozen"]
+            self._on_first_rank(self._hand_in(progress), partial(self._publish, progress, spared))
+            if self._frozen or staged.frozen is not None:
+                saved = Checkpoint(self._checkpoints.path / f"step-{step}")
+                self._frozen = FrozenPart(saved, staged.frozen_checksums)
         except LightronError as error:
             if self._rank == 0:
                 shutil.rmtree(self._place.workplace(step), ignore_errors=True)
@@ -180,36 +199,38 @@ class Saver:
                 f"{str(error).rstrip('.')}. Earlier checkpoints are untouched."
             ) from None
 
-    def _write(self, step: int, own: dict[Piece, Tensor]) -> None:
-        """A rank that may not write sends its pieces to its writer, who holds one at a time."""
-        pieces: Pieces = {}
-        sends = []
-        relay = _Relay(self._group)
-        writer = self._writers[self._rank]
-        if writer == self._rank:
-            pieces = {piece: partial(Tensor.contiguous, tensor) for piece, tensor in own.items()}
-            senders = [r for r, to in enumerate(self._writers) if to == writer and r != writer]
-            for rank in senders:
-                listing: list[Any] = [None]
-                dist.recv_object_list(listing, rank, self._group)
-                pieces |= {
-                    p: partial(relay.receive, p, rank, tag) for tag, p in enumerate(listing[0], 1)
-                }
-        else:
-            dist.send_object_list([list(own)], writer, self._group)
-            for tag, tensor in enumerate(own.values(), 1):
-                sends.append(dist.isend(tensor.contiguous(), writer, self._group, tag))
-        write_pieces(self._place.workplace(step), pieces, self._group, self._watchdog.note_work)
-        for send in filter(None, sends):
-            send.wait()
+    def _judge(
+        self, progress: dict[str, Any], broken: Sequence[list[str]], checksums: Sequence[Any]
+    ) -> None:
+        for rank, keys in enumerate(broken):
+            if keys:
+                raise LightronError(f"{keys[0]} is not finite on rank {rank}")
+        if drift := drift_among(checksums):
+            progress["drift"] = drift
+            self._session.console.warn(
+                f"{drift}, so THIS RUN NO LONGER COMPUTES WHAT ONE PROCESS WOULD. The checkpoint "
+                f"of step {progress['step']} has one of them, and a resume makes them equal again. "
+                "Run `lightron verify`; if it passes, suspect the hardware"
+            )
 
-    def _hand_in(self, step: int) -> dict[str, Any] | str:
+    def _write(self, step: int, part: str, pieces: dict[Piece, Tensor]) -> None:
+        self._writers.write(self._place.workplace(step) / part, pieces, self._watchdog.note_work)
+        pieces.clear()
+
+    def _hand_in(self, progress: dict[str, Any]) -> dict[str, Any] | str:
         """The sizes and checksums of this rank's files, or what went wrong with them."""
+        step = progress["step"]
+        folder = self._place.workplace(step)
+        patterns = [f"__{self._rank}_*", *([".metadata"] if self._rank == 0 else [])]
         try:
             with self._uploading():
-                own = self._place.workplace(step).glob(f"__{self._rank}_*")
-                files = {file.name: describe_file(file) for file in own}
-                self._place.hand_in(step, list(files))
+                own, frozen = (
+                    [part + file.name for each in patterns for file in (folder / part).glob(each)]
+                    for part in ("", FROZEN)
+                )
+                files = {name: describe_file(folder / name) for name in (*own, *frozen)}
+                self._place.hand_in(step, own)
+                self._place.hand_in_frozen(step, frozen, progress.get("frozen", ""))
         except OSError as error:
             return f"rank {self._rank}: {error.strerror}"
         return files
@@ -223,17 +244,20 @@ class Saver:
         folder = self._place.workplace(step)
         for name, content in self.model_files.items():
             write_durably(folder / "model" / name, content)
-        names = ".metadata", *(f"model/{name}" for name in self.model_files)
+        names = [f"model/{name}" for name in self.model_files]
         files = {name: describe_file(folder / name) for name in names}
         if self._carried:
             files[CARRIED] = self._carry(folder / CARRIED)
         self._place.hand_in(step, list(files))
+        if self._frozen:
+            shared, listed = self._frozen.files(), self._frozen.checkpoint.manifest["files"]
+            self._place.share_frozen(step, shared, progress["frozen"])
+            files |= {name: listed[name] for name in shared}
         files = {name: facts for each in (*written, files) for name, facts in each.items()}
         manifest = {
-            "format": FORMAT,
+            "format": FORMAT if "frozen" in progress else 1,  # so that earlier releases read it
             "lightron": __version__,
             **progress,
-            **self._about,
             "layout": layout_of(self._trainer),
             "config": self._config.model_dump(mode="json"),
             "added": [entry.name for entry in self._trainer.ctx.ledger if entry.declaration.added],
@@ -248,16 +272,13 @@ class Saver:
     def _carry(self, path: Path) -> dict[str, int]:
         """What training does not use never changes, so later checkpoints link to the same file."""
         with self._watchdog.long_task():
-            if self._last_carried:
+            if self._last_carried and self._last_carried[0].exists():
                 earlier, facts = self._last_carried
-                try:
-                    path.hardlink_to(earlier)
-                except OSError:
-                    shutil.copyfile(earlier, path)
+                link_or_copy(earlier, path)
             else:
                 write_safetensors(path, self._carried)
                 facts = describe_file(path)
-            sync(path)
+                sync(path)
         return facts
 
 
@@ -267,26 +288,3 @@ def _on_host(tensor: Tensor, copy: bool) -> Tensor:
         return tensor.clone() if copy else tensor
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     return pinned.copy_(tensor, non_blocking=True)
-
-
-class _Relay:
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self._last = torch.empty(0)
-
-    def receive(self, piece: Piece, rank: int, tag: int) -> Tensor:
-        self._last.untyped_storage().resize_(0)  # it is on disk, but DCP keeps a reference
-        self._last = torch.empty(piece.box.sizes, dtype=piece.dtype)
-        dist.recv(self._last, rank, self._group, tag)
-        return self._last
-
-
-def _judge(reports: list[tuple[list[str], dict[Piece, int]]]) -> None:
-    for rank, (broken, _) in enumerate(reports):
-        if broken:
-            raise LightronError(f"{broken[0]} is not finite on rank {rank}")
-    for piece, (first, other) in drifted([checksums for _, checksums in reports]).items():
-        raise LightronError(
-            f"the copies of {piece.key.removeprefix(WEIGHTS)} on ranks {first} and {other} "
-            "have drifted apart. Run `lightron verify`; if it passes, suspect the hardware"
-        )

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from lightron_core.batches import Row
+from lightron_core.checkpoint.frozen import FrozenPart, frozen_checksums
 from lightron_core.checkpoint.origin import Origin
-from lightron_core.checkpoint.state import restore
+from lightron_core.checkpoint.state import frozen_keys, held_state, restore
+from lightron_core.checkpoint.storage import Reader
 from lightron_core.config import Config
 from lightron_core.config.phases import PhaseSchedule, in_steps
 from lightron_core.config.schema import ModelOptions
@@ -97,6 +99,7 @@ class Session:
             self._weights[second] = self._open_weights(second, other)
         self.origin = self._weights[self.trainer].origin
         self.notes = self._weights[self.trainer].notes
+        self.frozen_part: FrozenPart | None = None
         self._corpus: Corpus | None = None
         self.data: CorpusFacts | None = None
         self.identity = self._identity()
@@ -177,7 +180,15 @@ class Session:
                     continue
                 for note in restore(trainer, reader):
                     warn(note)
+            self._find_frozen_part(reader)
         return int(reader.checkpoint.manifest["step"])
+
+    def _find_frozen_part(self, reader: Reader) -> None:
+        """Later checkpoints share this one's, unless the run now freezes other tensors."""
+        keys = {key for trainer in self.saved for key in frozen_keys(trainer)}
+        if keys and keys == reader.frozen_keys:
+            held = (each for trainer in self.saved for each in held_state(trainer))
+            self.frozen_part = FrozenPart(reader.checkpoint, frozen_checksums(held))
 
     def _explain_fresh_start(self) -> None:
         if earlier := self._weights[self.trainer].earlier_run:
@@ -203,6 +214,7 @@ class Session:
             "precision": self._precision,
             "token_rules": TOKEN_RULES,
             "export_editors": editors,
+            **self.origin.for_manifest(),
             "renamed": naming.renamed({e.name: e.shape for e in self.ctx.ledger}) if naming else {},
         }
 

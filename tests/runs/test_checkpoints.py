@@ -154,8 +154,8 @@ def test_a_strangers_checkpoint_runs_no_code(config, tmp_path):
 
 
 def test_a_newer_format_is_refused_and_left_alone(config):
-    reseal(config.output_dir, format=2)
-    with pytest.raises(LightronError, match="has format 2"):
+    reseal(config.output_dir, format=3)
+    with pytest.raises(LightronError, match="has format 3"):
         train(config, 2)
     assert checkpoints(config) == ["step-3", "step-4"]
 
@@ -231,17 +231,9 @@ def test_training_waits_for_a_save_only_if_asked(tmp_path, background):
     assert ("step-1" in metrics(config)[1]["saved"]) != background
 
 
-@pytest.mark.parametrize(
-    ("kind", "message"),
-    [
-        ("drift", r"copies of model.layers.1.self_attn.o_proj.weight on ranks 0 and 1"),
-        ("inf", "is not finite"),
-    ],
-)
-def test_bad_weights_are_not_saved(tmp_path, kind, message):
-    plugins = ["ddp" if kind == "drift" else "fsdp2", fault(kind, 4)]
-    config = tiny_config(tmp_path, plugins, checkpoint={"interval": 2})
-    with pytest.raises(LightronError, match=message):
+def test_weights_that_are_not_finite_are_not_saved(tmp_path):
+    config = tiny_config(tmp_path, ["fsdp2", fault("inf", 4)], checkpoint={"interval": 2})
+    with pytest.raises(LightronError, match="is not finite"):
         train(config, 2)
     assert checkpoints(config) == ["step-2"]
 
@@ -250,7 +242,7 @@ def staged_and_held_bytes(world, config):
     with Engine(config, world) as engine:
         staged = engine._saver._stage(copy=True)
         held = [each.tensor for each in held_state(engine._trainer)]
-    return [sum(t.nbytes for t in each) for each in (staged[0].values(), held)]
+    return [sum(t.nbytes for t in each) for each in ((staged.changing | staged.frozen).values(), held)]
 
 
 def test_replicas_stage_only_what_they_write(tmp_path):
