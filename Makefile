@@ -20,9 +20,10 @@ test: $(DEV)
 test-slow: $(DEV)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
-# The same SEED draws the same slow tests.
-SEED ?= 0
+# The same SEED draws the same slow tests. By default each commit draws its own.
+SEED ?= $(shell git rev-parse --short HEAD 2>/dev/null || echo 0)
 test-sample: $(DEV)
+	@echo "To draw these tests again: make test-sample SEED=$(SEED)"
 	$(BIN)/python -m pytest -v -n 2 -m slow --sample 24 --sample-seed $(SEED)
 
 lint: $(DEV)
