@@ -14,6 +14,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -115,10 +116,27 @@ class RemotePath:
         return self._listed or _stat_of(self._ask("info"))
 
     def glob(self, pattern: str) -> Iterator[RemotePath]:
-        return (self / pattern).matches()
+        """The files under this folder that match. Its own name is no pattern, brackets and all."""
+        wanted = pattern.split("/")
+        for file in self._files(depth=1 if len(wanted) == 1 else None):
+            parts = file.url.removeprefix(f"{self.url}/").split("/")
+            if len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted)):
+                yield file
 
     def rglob(self, pattern: str) -> Iterator[RemotePath]:
-        return self.glob(f"**/{pattern}")
+        return (file for file in self._files(depth=None) if fnmatchcase(file.name, pattern))
+
+    def _files(self, depth: int | None) -> list[RemotePath]:
+        try:
+            found = self._ask("find", maxdepth=depth, detail=True)
+        except FileNotFoundError:
+            return []
+        inside = f"{self._open_store()[1].rstrip('/')}/"
+        return [
+            RemotePath(f"{self.url}/{name.removeprefix(inside)}", _stat_of(info))
+            for name, info in sorted(found.items())
+            if info["type"] == "file" and name.startswith(inside)
+        ]
 
     def matches(self) -> Iterator[RemotePath]:
         """The files that match this path as a pattern."""
