@@ -56,6 +56,9 @@ class Context:
         """For estimates of time: the share of a step that the schedule leaves a rank idle."""
         self.is_second_model = False
         """True for the frozen reference or teacher, which gets its own copy of the stack."""
+        self.is_resumed = False
+        """True if the run has a checkpoint, so that it needs no first values."""
+        self._changed_by: dict[str, set[nn.Module]] = {}
         self.without_adapters: Callable[[], AbstractContextManager[Any]] | None = None
         """Set it if, within such a context, the model computes as if nothing had been added."""
         self.after_evaluation: list[Callable[[dict[str, Any]], None]] = []

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -48,6 +49,16 @@ class Stack:
 
         for hook in _answerers(self.wrap_model):
             hook.function = partial(followed, hook.function)
+
+    def _around_each_wrap(self, context: Callable[[str], AbstractContextManager[None]]) -> None:
+        """Run each plugin's `wrap_model` within `context(its name)`."""
+
+        def within(hook: Any, wrap: Callable[..., object], *arguments: object) -> None:
+            with context(hook.plugin.name):
+                wrap(*arguments)
+
+        for hook in _answerers(self.wrap_model):
+            hook.function = partial(within, hook, hook.function)
 
     def transports_after(self, plugin: Plugin) -> list[Any]:
         transports = _answerers(self.communicate)

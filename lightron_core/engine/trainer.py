@@ -4,7 +4,8 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Generic, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import nn
 
 from lightron_core.batches import NO_TARGET, PADDING, Row, collate
 from lightron_core.config import Config
+from lightron_core.engine.changes import noting_changes
 from lightron_core.engine.context import Context
 from lightron_core.engine.gradients import GradientCopies, GradientSum, squared_norm
 from lightron_core.engine.layout import TOKENS, Layout, even_share
@@ -59,6 +61,7 @@ class Trainer(Generic[ModelT]):
         optimizer: Optimizer | None,
         device: torch.device,
         store: dist.Store | None = None,
+        is_resumed: bool = False,
     ) -> None:
         """Without an `optimizer` it is a second model, which is frozen."""
         layout = declare_layout(stack)
@@ -66,8 +69,10 @@ class Trainer(Generic[ModelT]):
         self.model = model
         self.ctx = ctx = Context(config, stack, layout, model, device, store)
         ctx.is_second_model = optimizer is None
+        ctx.is_resumed = is_resumed
         self._settle_parameters()
         stack.after_each_wrap(self._settle_parameters)
+        stack._around_each_wrap(partial(noting_changes, cast(nn.Module, model), ctx._changed_by))
         stack.wrap_model(ctx=ctx, model=model)
         model.finish_set_up(ctx)
         if optimizer:

@@ -1,11 +1,14 @@
 """Stops set-up where the stack would run a module wrongly."""
 
+from collections.abc import Container
+
 from torch import nn
 
 from lightron_core.engine.context import Context
 from lightron_core.engine.layout import Axis
 from lightron_core.engine.ledger import Role
 from lightron_core.engine.plugin import Plugin
+from lightron_core.engine.stack import hooks_of
 from lightron_core.errors import LightronError
 from lightron_core.model.attention.module import Attention
 from lightron_core.model.declarations import Region, TokenMixer
@@ -31,11 +34,12 @@ def _check_token_mixers(model: nn.Module, ctx: Context, is_plain: bool) -> None:
                 f"plugins: {path} has sinks or a cap, and a plugin changes it without `claim`."
             )
         parent = modules[path.rpartition(".")[0]]
-        is_wrapped = is_plain and (_is_wrapped(module) or _is_wrapped(parent))
-        if is_wrapped or (is_replaced and not has_extras):
-            continue
         for axis in ctx.mesh.splitting("sequence"):
-            if axis.size > 1 and axis.name not in module.claimed:
+            # Only what this axis's own plugin did counts. `recompute` and `fsdp2` wrap layers too.
+            own = _changed_by(_plugin_of(axis, ctx), ctx, modules)
+            is_wrapped = is_plain and any(_is_wrapped(m) for m in (module, parent) if m in own)
+            is_handled = is_wrapped or (is_replaced and not has_extras and module in own)
+            if axis.size > 1 and axis.name not in module.claimed and not is_handled:
                 raise _plugin_of(axis, ctx).error(
                     f"{path} ({type(module).__name__}) mixes tokens, and this plugin splits the "
                     "sequence without taking charge of it. Use a plugin that does, or split the "
@@ -64,6 +68,14 @@ def _check_cut_weights(model: nn.Module, ctx: Context) -> None:
 
 def _plugin_of(axis: Axis, ctx: Context) -> Plugin:
     return next(plugin for plugin in ctx.stack.plugins if plugin.name == axis.name)
+
+
+def _changed_by(
+    plugin: Plugin, ctx: Context, modules: dict[str, nn.Module]
+) -> Container[nn.Module]:
+    """What a `wrap_model` that surrounds the others has changed is not known, so it may be any."""
+    unknown = modules.values() if "wrap_model" in hooks_of(type(plugin)) else ()
+    return ctx._changed_by.get(plugin.name, unknown)
 
 
 def _is_wrapped(module: nn.Module) -> bool:
