@@ -35,6 +35,8 @@ class SourceOptions(Options):
     """Use only this many examples from the start."""
     columns: dict[Column, str] = {}
     """The data's own names for columns, as in `{prompt: question, completion: answer}`."""
+    ignored_columns: list[str] = []
+    """Columns to leave out without a warning."""
     text_unit: Literal["auto", "file", "paragraph", "line"] = "auto"
     """One example of a .txt file. `auto` is `file` under `concat` packing, else `line`."""
     encoding: str | None = None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
+from lightron_core.data import unused
 from lightron_core.data.records import MAX_RECORD, TOO_LONG, Columns, Record
 from lightron_core.data.values import TOO_DEEP, error_at
 from lightron_core.errors import ReadError, first_line
@@ -58,15 +59,31 @@ def read_columnar(
         yield from read_batches(str(path), batches, columns, before)
 
 
-def _used(names: list[str], columns: Columns) -> list[str]:
-    """The columns that examples are made of or, for the message that there are none, all."""
-    return sorted({name for form in columns.forms_in(names) for name in form.values()}) or names
+def _used(schema: Any, columns: Columns) -> list[str]:
+    """The columns that examples are made of or, for the message that there are none, all.
+
+    Those that may hold pictures or weights are read too, so that none is lost in silence.
+    """
+    used = {name for form in columns.forms_in(schema.names) for name in form.values()}
+    if not used:
+        return list(schema.names)
+    for name in columns.others(schema.names, sorted(used)):
+        is_picture = unused.is_for_pictures(name) or "bytes: binary" in str(schema.field(name).type)
+        if is_picture or unused.is_for_weights(name):
+            used.add(name)
+    return sorted(used)
+
+
+def _unread_texts(schema: Any, used: list[str]) -> dict[str, str]:
+    """A word that stands for each column of text which is not read."""
+    texts = (field.name for field in schema if "string" in str(field.type))
+    return {name: "text" for name in texts if name not in used}
 
 
 def _parquet_batches(
     path: Path, file: Any, columns: Columns, groups: range, first: int
 ) -> Iterator[Any]:
-    used = _used(file.schema_arrow.names, columns)
+    used = _used(file.schema_arrow, columns)
     for number in groups:
         group = file.metadata.row_group(number)
         chunks = map(group.column, range(group.num_columns))
@@ -77,14 +94,18 @@ def _parquet_batches(
             raise error_at(f"{path}, row {first}", TOO_LONG)
         # Parquet stores a repeated value once, so each row may be as large as the whole group.
         rows = max(1, min(_ROWS, 16 * MAX_RECORD // max(1, size)))
-        yield from file.iter_batches(rows, row_groups=[number], columns=used)
+        for batch in file.iter_batches(rows, row_groups=[number], columns=used):
+            for name, word in _unread_texts(file.schema_arrow, used).items():
+                batch = batch.append_column(name, [word] * batch.num_rows)
+            yield batch
         first += group.num_rows
 
 
 def read_batches(origin: str, batches: Any, columns: Columns, number: int = 0) -> Iterator[Record]:
     """The rows of Arrow batches, without converting columns that no example uses."""
     for whole in batches:
-        batch = whole.select(_used(whole.schema.names, columns))
+        used = _used(whole.schema, columns)
+        batch, unread = whole.select(used), _unread_texts(whole.schema, used)
         restorers = {field.name: _restorer(field.type) for field in batch.schema}
         for part in _slices(batch):
             size = part.nbytes // part.num_rows
@@ -99,7 +120,7 @@ def read_batches(origin: str, batches: Any, columns: Columns, number: int = 0) -
                     raise error_at(place, TOO_DEEP) from None
                 except ValueError as error:
                     raise error_at(place, f"this is not valid JSON: {first_line(error)}") from None
-                yield Record(place, values, max(1, size))
+                yield Record(place, values | unread, max(1, size))
 
 
 def _slices(batch: Any) -> Iterator[Any]:

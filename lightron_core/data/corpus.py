@@ -2,7 +2,7 @@
 
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -71,15 +71,50 @@ class Corpus:
 
     def cursors(self) -> Cursors:
         return {
-            f"{key}/{lane}": cursor
+            f"{self._name_of(key)}/{lane}": cursor
             for key, stream in self._streams.items()
             for lane, cursor in stream.cursors().items()
         }
 
-    def restore(self, cursors: dict[str, Any]) -> None:
+    def _name_of(self, key: str) -> str:
+        stream = self._streams[key]
+        return stream.first_key + key.removeprefix(stream.key)
+
+    def first_forms(self) -> dict[str, tuple[str, int]]:
+        """For each stream: its key and its number of lanes when the run began."""
+        return {each.key: (each.first_key, each.lanes) for each in self._streams.values()}
+
+    def restore(self, cursors: dict[str, Any], may_differ: Container[str] = ()) -> None:
+        """The streams with the keys `may_differ` go on even if they now have other tokens."""
         for key, stream in self._streams.items():
-            own = {lane: cursors.get(f"{key}/{lane}") for lane in range(stream.lanes)}
-            stream.restore({lane: Cursor(*stored) for lane, stored in own.items() if stored})
+            own = {n: cursors.get(f"{self._name_of(key)}/{n}") for n in range(stream.lanes)}
+            found = {lane: Cursor(*stored) for lane, stored in own.items() if stored}
+            if stream.key in may_differ:
+                found = {lane: cursor.allowing_changes() for lane, cursor in found.items()}
+            stream.restore(found)
+
+    def resume(self, manifest: dict[str, Any], has_older_rules: bool) -> None:
+        """Go on from a checkpoint that was accepted. A stream may have been mended since."""
+        stored, step = manifest["identity"], manifest["step"]
+        sections = [(stored["dataset"], self.facts.identity)] + [
+            (each["dataset"], self.facts.phases[start]["dataset"])
+            for start, each in stored.get("phases", {}).items()
+            if int(start) <= step and start in self.facts.phases
+        ]
+        was = {
+            new: old
+            for before, now in sections
+            for old, new in zip(before.get("tokens", ()), now["tokens"], strict=False)
+        }
+        may_differ = set(self.facts.revised if has_older_rules else ())
+        for stream in self._streams.values():
+            old = was.get(stream.key, stream.key)
+            stream.first_key, stream.lanes = manifest.get("streams", {}).get(
+                old, (old, stream.lanes)
+            )
+            if old != stream.key and stream.is_shuffled:  # its shards' borders have moved
+                may_differ.add(stream.key)
+        self.restore(manifest.get("cursors", {}), may_differ)
 
     def reading(self, rows: int) -> Iterator[tuple[str, int, float | None]]:
         """For each source: its name, its part of the run's first `rows`, and that in epochs."""

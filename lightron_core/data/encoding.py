@@ -1,5 +1,6 @@
 """From examples to token ids and labels."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from lightron_core.data.chat.renderer import ChatRenderer
 from lightron_core.data.chat.template import Span
 from lightron_core.data.chat.turns import Rendered
 from lightron_core.data.examples import Conversation, Example, Numbers, Pair, Text, Tokens
-from lightron_core.data.values import error_at
+from lightron_core.data.values import error_at, shared_length
 from lightron_core.errors import LightronError, counted
 from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.remote import as_path
@@ -53,13 +54,19 @@ class Notices:
     def __init__(self) -> None:
         self._found: dict[str, tuple[int, str]] = {}
 
+    @property
+    def kinds(self) -> list[str]:
+        return list(self._found)
+
     def add(self, what: str, place: str) -> None:
         count, first = self._found.get(what, (0, place))
         self._found[what] = count + 1, first
 
-    def warnings(self) -> list[str]:
+    def warnings(self, but: Container[str] = ()) -> list[str]:
         lines = []
         for what, (count, place) in self._found.items():
+            if what in but:
+                continue
             advice = _ANOTHER_TEMPLATE if what == "the chat template drops a tool call" else ""
             lines.append(f"{what}: in {counted(count, 'example')}, first at {place}{advice}")
         return lines
@@ -75,7 +82,7 @@ class Encoder:
         self.notices = Notices()
         self.used_tokenizer = self.used_template = False
         self.revised = False
-        """Whether release 0.1 may have made other ids of some example."""
+        """Whether an earlier release may have made other ids of some example."""
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -105,6 +112,9 @@ class Encoder:
             tokens = next(encoded)
             if isinstance(example, Pair):
                 tokens = self._end_to_end(place, [tokens, next(encoded)])
+                self.revised = True
+                for warning in example.warnings:
+                    self.notices.add(warning, place)
             for name, values in numbers.items():
                 if values.ndim and len(values) != len(tokens.ids):
                     count = len(tokens.ids)
@@ -131,6 +141,10 @@ class Encoder:
             (side.ids if side.labels is None else side.labels)[:limit].copy() for side in sides
         ]
         labels[1][:1] = NO_TARGET  # it does not follow from the other answer
+        if limit and any((each[1:] == NO_TARGET).all() for each in labels):
+            # It would have the best reward that there is, wherever a mean is taken.
+            self.notices.add("a pair is left out, since one of its answers has no target", place)
+            ids, labels = ([each[:0] for each in both] for both in (ids, labels))
         side_of = np.repeat(np.array([0, 1], dtype=np.float32), list(map(len, ids)))
         return Tokens(_joined(*ids), _joined(*labels), fields={SIDE: side_of})
 
@@ -150,17 +164,26 @@ class Encoder:
         for text, ids in zip(texts, encoded, strict=True):
             first, last = self._missing_ends(ids)
             whole = _joined(first if text.opens else [], ids, last if text.closes else [])
-            examples.append(Tokens(whole, joins=not text.opens))
+            labels = None
+            if text.prompt:
+                [asked] = self._tokenizer.encode([text.prompt])
+                known = len(first) + shared_length(asked, ids)
+                labels = _joined([NO_TARGET] * known, whole[known:])
+            examples.append(Tokens(whole, labels, joins=not text.opens))
         return examples
 
     def _encode_conversations(self, conversations: list[tuple[str, Conversation]]) -> list[Tokens]:
         if self._chat:
             rendered = self._chat.render(conversations)
             self.used_template = True
+            self.revised |= self._tokenizer.has_processors_template
         else:
             rendered = [self._join(*each) for each in conversations]
         for (place, conversation), each in zip(conversations, rendered, strict=True):
             self.revised |= each.revised or conversation.has_history or bool(conversation.arguments)
+            self.revised |= conversation.is_corrected
+            if any(turn.has_weight for turn in conversation.turns):
+                self.notices.add("a turn's weight is neither 0 nor 1, and counts as 1", place)
             for kind in sorted(each.dropped):
                 self.notices.add(f"the chat template drops {kind}", place)
             if each.empty_answers:

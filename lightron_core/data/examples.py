@@ -1,8 +1,7 @@
 """The forms of an example, and how the columns of a record make one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,8 @@ class Text:
     text: str
     opens: bool
     closes: bool
+    prompt: str = ""
+    """Its beginning, which is not learned."""
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Conversation:
     needs_template: bool = True
     """False for a prompt and its completion, which can also be joined as they are."""
     has_history: bool = False
+    is_corrected: bool = False
+    """Whether an earlier release read its record otherwise."""
 
 
 @dataclass
@@ -55,6 +58,7 @@ class Tokens:
 class Pair:
     chosen: "Example"
     rejected: "Example"
+    warnings: Sequence[str] = ()
 
 
 Example = Text | Conversation | Tokens | Pair
@@ -62,8 +66,6 @@ Example = Text | Conversation | Tokens | Pair
 
 def make_example(values: dict[str, Any], opens: bool = True, closes: bool = True) -> Example | None:
     """`values` has the columns of one form, by their usual names. None if it is empty."""
-    if "chosen" in values:
-        return _pair(values)
     if "input_ids" in values:
         return _tokens(values)
     if "text" in values:
@@ -71,10 +73,10 @@ def make_example(values: dict[str, Any], opens: bool = True, closes: bool = True
         is_part = not (opens and closes)
         return Text(text, opens, closes) if text.strip() or is_part else None
     conversation = _exchange(values)
-    return conversation and _with_context(conversation, values)
+    return conversation and with_context(conversation, values)
 
 
-def _with_context(conversation: Conversation, values: dict[str, Any]) -> Conversation:
+def with_context(conversation: Conversation, values: dict[str, Any]) -> Conversation:
     history = _history(parsed(values.get("history"), "history"))
     turns = history + conversation.turns
     opening = plain_turn("system", text_of(values.get("system"), "system"))
@@ -96,13 +98,17 @@ def _exchange(values: dict[str, Any]) -> Conversation | None:
             turns = read_turns(parsed(values[column], column))
             return Conversation(turns) if turns else None
     if "instruction" in values:
-        prompt = _instruction(values)
+        prompt = instruction_of(values)
         answer = values["output"]
     else:
         prompt, answer = values["prompt"], values["completion"]
-    before, after = _turns_in(prompt), _turns_in(answer)
+    before, after = turns_in(prompt), turns_in(answer)
     if not after and not (completion := text_of(answer, "completion")).strip():
         return None
+    asked = before or [plain_turn("user", text_of(prompt, "prompt"))]
+    if (end := end_of_prompt(asked, after)) is not None:
+        context = [replace(turn, learned=False) for turn in opening_of(asked, after) + after[:end]]
+        return Conversation(context + after[end:], is_corrected=True)
     return Conversation(
         [
             *(replace(turn, learned=False) for turn in before),
@@ -113,15 +119,28 @@ def _exchange(values: dict[str, Any]) -> Conversation | None:
     )
 
 
-def _turns_in(value: Any) -> list[Turn]:
+def end_of_prompt(prompt: list[Turn], answer: list[Turn]) -> int | None:
+    """If `answer` is a whole conversation that repeats `prompt`: how many of its turns do so."""
+    said = [(turn.role, turn.message["content"]) for turn in answer[:-1]]
+    own = [(turn.role, turn.message["content"]) for turn in prompt if turn.role != "system"]
+    starts = (n for n in range(len(said)) if own and said[n : n + len(own)] == own)
+    return next((start + len(own) for start in starts), None)
+
+
+def opening_of(prompt: list[Turn], whole: list[Turn]) -> list[Turn]:
+    """The prompt's system turn, unless the whole conversation has one itself."""
+    return prompt[:1] if prompt and prompt[0].role == "system" != whole[0].role else []
+
+
+def turns_in(value: Any) -> list[Turn]:
     """The turns of a prompt or completion, which a table holds as JSON. Text has none."""
     if isinstance(value, list):
         return read_turns(value)
     items = decoded(value)
-    return read_turns(items) if isinstance(items, list) and all(map(_is_message, items)) else []
+    return read_turns(items) if isinstance(items, list) and all(map(is_message, items)) else []
 
 
-def _is_message(item: Any) -> bool:
+def is_message(item: Any) -> bool:
     keys = set(map(plain_name, item)) if isinstance(item, dict) else set()
     return {"from", "value"} <= keys or ("role" in keys and bool({"content", "tool_calls"} & keys))
 
@@ -179,46 +198,7 @@ def _tokens(values: Mapping[str, Any]) -> Tokens | None:
     return Tokens(ids, labels) if len(ids) else None
 
 
-def _pair(values: dict[str, Any]) -> Pair | None:
-    answers = [decoded(values[side]) for side in ("chosen", "rejected")]
-    if all(isinstance(a, list) and a and isinstance(a[0], int | float) for a in answers):
-        return Pair(*(_token_answer(values.get("prompt"), answer) for answer in answers))
-    if "instruction" in values:
-        values = values | {"prompt": _instruction(values)}
-    stored = values.get("conversations") or values.get("messages") or values.get("prompt")
-    before = _turns_in(stored)
-    after = [_turns_in([a] if _is_message(a) else a) for a in answers]
-    if not any(after) and not before:
-        prompt = text_of(stored, "prompt")
-        texts = [text_of(values[side], side) for side in ("chosen", "rejected")]
-        if not all(text.strip() for text in texts):
-            return None
-        if not prompt:  # each text begins with its prompt, whose terms cancel
-            return Pair(*(Text(text, True, True) for text in texts))
-    if all(after) and after[0][0].role != "assistant":  # whole conversations, prompt and all
-        pairs = zip(after[0][:-1], after[1][:-1], strict=False)
-        shared = len(list(takewhile(lambda pair: pair[0].message == pair[1].message, pairs)))
-        before = after[0][:shared]
-        after = [turns[shared:] for turns in after]
-    needs_template = bool(before or any(after))
-    opening = before or [plain_turn("user", text_of(stored, "prompt"))]
-    sides = []
-    for turns, side in zip(after, ("chosen", "rejected"), strict=True):
-        answer = turns or [plain_turn("assistant", text_of(values[side], side))]
-        talk = _with_context(Conversation(opening + answer, needs_template=needs_template), values)
-        context = [replace(turn, learned=False) for turn in talk.turns[: -len(answer)]]
-        sides.append(replace(talk, turns=context + answer))
-    return Pair(*sides)
-
-
-def _token_answer(prompt: Any, answer: list[int]) -> Tokens:
-    first, second = (integers_of(each, "chosen") for each in (prompt or [], answer))
-    assert first is not None and second is not None
-    labels = np.concatenate([np.full_like(first, NO_TARGET), second])
-    return Tokens(np.concatenate([first, second]), labels)
-
-
-def _instruction(values: Mapping[str, Any]) -> str:
+def instruction_of(values: Mapping[str, Any]) -> str:
     parts = (text_of(values.get(column), column) for column in ("instruction", "input"))
     return "\n\n".join(filter(None, parts))
 

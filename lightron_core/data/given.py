@@ -19,27 +19,35 @@ from lightron_core.model.objective import Objective
 
 class RowMaker:
     def __init__(self, config: Config, model: ModelSource) -> None:
-        self._renamed, self._vocab = config.dataset.columns, model.vocab_size
+        self._dataset, self._vocab = config.dataset, model.vocab_size
+        self._told: list[str] = []
         self._length = PhaseSchedule(config).longest_row
         chat = ChatSettings.of(config.dataset)
         self.encoder = Encoder(model.tokenizer, chat, self._length, overlong="error")
 
     def rows(self, records: Sequence[Mapping[str, Any]], objective: Objective) -> list[Row]:
         """Nothing is cut or dropped, so each record has its row."""
-        columns = Columns(self._renamed, objective)
+        columns = Columns(self._dataset.columns, objective, self._dataset.ignored_columns)
         examples = []
         for number, values in enumerate(records):
             place = f"examples[{number}]"
             if isinstance(values, Mapping):  # tensors and arrays stand for lists
                 values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items()}
-            if not (example := columns.example(Record(place, values))):
+            if not (example := columns.example(Record(place, values), self.encoder.notices.add)):
                 raise error_at(place, "this example is empty")
             examples.append((place, *example))
         encoded = self.encoder.encode(examples)
         return [self._row(each[0], tokens) for each, tokens in zip(examples, encoded, strict=True)]
 
+    def new_warnings(self) -> list[str]:
+        """Each kind is given once."""
+        warnings = self.encoder.notices.warnings(but=self._told)
+        self._told = self.encoder.notices.kinds
+        return warnings
+
     def _row(self, place: str, tokens: Tokens) -> Row:
-        ids = tokens.ids
+        if not len(ids := tokens.ids):
+            raise error_at(place, "an answer of this pair is empty")
         labels = tokens.ids if tokens.labels is None else tokens.labels
         if SIDE not in tokens.fields and len(ids) > self._length + 1:
             raise error_at(

@@ -11,7 +11,7 @@ import numpy as np
 from lightron_core.cache import CachedArray, cached, file_stamps
 from lightron_core.config.data import SourceOptions
 from lightron_core.data.examples import Tokens
-from lightron_core.data.token_files import TokenFile
+from lightron_core.data.token_files import TokenFile, no_separator
 from lightron_core.data.tokens import Progress
 
 _SAMPLES, _SAMPLE_TOKENS = 8, 256  # of each file, by which a resume tells it from another
@@ -30,6 +30,7 @@ class TokenFileStore:
     ) -> None:
         self._files = [TokenFile(path, options, vocab) for path in paths]
         self._starts = list(accumulate((file.length for file in self._files), initial=0))
+        self._separator = options.separator_id
         self._most, self._progress, self.left_out = options.max_samples, progress, left_out
         stamps = file_stamps([*paths, *(file.index for file in self._files if file.index)])
         how = options.model_dump(include={"max_samples", "token_dtype", "separator_id"})
@@ -53,6 +54,7 @@ class TokenFileStore:
         count = 0
         tokens = 0
         longest = 0, ""
+        is_separated = self._separator is None
         content = hashlib.sha256()
         with (folder / "ends.bin").open("wb") as ends, (folder / "joins.bin").open("wb") as joins:
             for file, start in zip(self._files, self._starts, strict=False):
@@ -63,6 +65,7 @@ class TokenFileStore:
                     if count == self._most:
                         break
                     borders, first_joins = file.examples(range(part, part + 1))
+                    is_separated = is_separated or file.has_separator(borders)
                     if self._most:
                         borders = borders[: self._most - count + 1]
                     if len(lengths := np.diff(borders)):
@@ -82,6 +85,6 @@ class TokenFileStore:
             "is_text": False,
             "is_chat": False,
             "revised": False,
-            "warnings": [],
+            "warnings": [] if is_separated else [no_separator(self._separator, "the files")],
             "content": content.hexdigest()[:24],
         }

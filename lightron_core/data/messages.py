@@ -18,9 +18,10 @@ _ROLES = {
 }
 _CALLERS = ("function_call", "tool_call")  # ShareGPT's roles for a turn that holds calls as JSON
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_WEIGHTS = "weight", "loss_weight"
 # The keys with which data sets say whether to train on a turn or a part, and the value for "no".
 _SWITCHES = {
-    **dict.fromkeys(["weight", "train", "training", "trainable", "loss", "loss_mask"], False),
+    **dict.fromkeys([*_WEIGHTS, "train", "training", "trainable", "loss", "loss_mask"], False),
     "masked": True,
 }
 
@@ -37,6 +38,8 @@ class Turn:
     parts: list[Part]
     """The text of the content."""
     learned: bool = True
+    has_weight: bool = False
+    """One other than 0 or 1."""
 
     @property
     def role(self) -> str:
@@ -100,7 +103,8 @@ def _turns_of(item: dict[str, Any]) -> Iterator[Turn]:
         message["content"] = "".join(part.text for part in parts)
     responses = message.pop("tool_responses", ())  # Gemma keeps results in the turn that calls
     learned = _is_learned(message)
-    yield Turn({k: v for k, v in message.items() if k not in _SWITCHES}, parts, learned)
+    has_weight = any(truth_of(message[key]) is None for key in _WEIGHTS if key in message)
+    yield Turn({k: v for k, v in message.items() if k not in _SWITCHES}, parts, learned, has_weight)
     for each in responses:
         if not isinstance(each, dict):
             raise LightronError(f"has {each!r:.60} among its `tool_responses`")

@@ -14,11 +14,13 @@ from lightron_core.data.order import PhaseMixture
 from lightron_core.data.packing import PackedRows, Packing
 from lightron_core.data.prepared import PreparedSource, checked_rows, describe, open_store
 from lightron_core.data.readers import FORMATS, PLAIN_TEXT, TOKEN_FILES, format_of
+from lightron_core.data.sources import Found, find_sources
 from lightron_core.data.stream.source import StreamedSource
 from lightron_core.data.tokens import Progress
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, counted
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.objective import make_objective
+from lightron_core.remote import is_url
 
 LONG_ROW = 32_768
 _CUT_PROMPTS = (
@@ -37,8 +39,10 @@ class CorpusFacts:
     is_text: bool
     has_prompts: bool
     is_chat: bool
-    revised: list[bool]
-    """For each source: whether release 0.1 may have made other token ids of it."""
+    revised: list[str]
+    """The hashes of the sources of which an earlier release may have made other token ids."""
+    streams: list[str]
+    """Those of the streams."""
     row_length: float
     """The mean number of tokens in a row."""
     epoch_rows: int
@@ -98,7 +102,8 @@ class OpenedData:
         self._found: list[dict[str, Any]] = []  # the facts of each source of each phase
         self._summary: list[str] = []
         self._warnings: list[str] = []
-        self._held_out = {_origin(source) for source in self._config.dataset.sources}
+        self._held_out: set[str] = set()  # the origins of the first phase
+        self._held_out_files: set[str] = set()
         identities = [self._open_phase(0)]
         self.training = list(self.packed)
         identities += map(self._open_phase, range(1, len(self._schedule.configs)))
@@ -120,9 +125,8 @@ class OpenedData:
             is_text=any(facts["is_text"] for facts in self._found),
             has_prompts=any(facts["is_text"] and facts["has_labels"] for facts in self._found),
             is_chat=is_chat,
-            revised=[
-                facts["revised"] for facts in self._found[: len(self._config.dataset.sources)]
-            ],
+            revised=[facts["content"] for facts in self._found if facts["revised"]],
+            streams=[s.key for s in self.sources.values() if isinstance(s, StreamedSource)],
             row_length=min((rows.facts["tokens"] / len(rows) for rows in self.training), default=1),
             epoch_rows=sum(map(len, self.training)),
             eval_rows=eval_rows,
@@ -172,7 +176,19 @@ class OpenedData:
         start = self._schedule.starts[phase]
         dataset = config.dataset
         objective = self._objective
-        origin = _origin(options)
+        found = find_sources(options, place, self._model.hub)
+        self._warnings += _passed_over(found, place)
+        files = _files_of(found, options)
+        origin = digest([files, options.model_dump(exclude={"weight", "name", "ignored_columns"})])
+        if not phase:
+            self._held_out.add(origin)
+            self._held_out_files.update(files)
+        elif self._holdout and origin not in self._held_out and self._held_out_files & set(files):
+            self._warnings.append(
+                f"{place}: from step {start}, the run trains on what eval.holdout holds out of "
+                f"{min(self._held_out_files & set(files))}. To keep it out, repeat the first "
+                "phase's source as it is in a `mixture`"
+            )
         packing = Packing.of(
             config, objective.pairs, self._holdout if origin in self._held_out else 0.0
         )
@@ -183,7 +199,7 @@ class OpenedData:
             key = _key(stream.key, others)
             kept = self.sources.setdefault(key, stream)
             assert isinstance(kept, StreamedSource)
-            kept.use(earlier[key], packing, dataset.cross_document)
+            kept.use(earlier[key], packing, dataset.cross_document, stream)
             facts = stream.facts
             description = stream.describe()
         else:
@@ -249,8 +265,24 @@ class OpenedData:
         return counts
 
 
-def _origin(source: SourceOptions) -> str:
-    return digest(source.model_dump(exclude={"weight"}))
+def _files_of(found: list[Found], options: SourceOptions) -> list[str]:
+    """What a source reads, however its name is spelled."""
+    files = [file for each in found for file in each.files]
+    on_hub = [
+        f"{each.name} ({options.subset}, {options.split or 'train'})"
+        for each in found
+        if each.commit
+    ]
+    return [str(file if is_url(file) else file.resolve()) for file in files] + on_hub
+
+
+def _passed_over(found: list[Found], place: str) -> list[str]:
+    return [
+        f"{place}: {each.name} is read without {counted(len(each.passed_over), 'file')} of "
+        f"another kind, such as {each.passed_over[0].name}"
+        for each in found
+        if each.passed_over
+    ]
 
 
 def _name(source: SourceOptions) -> str:

@@ -12,12 +12,13 @@ from typing import TextIO
 
 from lightron_core.data.columnar import read_columnar
 from lightron_core.data.records import JUDGEMENTS, MAX_RECORD, TOO_LONG, Columns, Record
-from lightron_core.data.values import TOO_DEEP, error_at
+from lightron_core.data.values import TOO_DEEP, Cell, error_at
 from lightron_core.errors import LightronError, first_line
 from lightron_core.textfile import DECOMPRESSORS, open_text
 
 PLAIN_TEXT = (".txt", ".text", ".md")
 TOKEN_FILES = (".bin", ".npy")
+_OPTIONAL_CELLS = *JUDGEMENTS, "question", "query"  # a row may end before them
 _PART = 16 << 10  # characters in one part of a long text
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
@@ -218,7 +219,7 @@ def _read_table(path: Path, stream: TextIO, reading: ReadOptions) -> Iterator[Re
         chain(head[above + 1 :], source), delimiter=delimiter, skipinitialspace=padded, strict=True
     )
     form = reading.columns.forms_in(names)[0]
-    needed = 1 + max(names.index(form[column]) for column in form if column not in JUDGEMENTS)
+    needed = 1 + max(names.index(form[column]) for column in form if column not in _OPTIONAL_CELLS)
     while True:
         source.end_record()
         place = f"{path}:{above + 2 + rows.line_num}"
@@ -233,7 +234,9 @@ def _read_table(path: Path, stream: TextIO, reading: ReadOptions) -> Iterator[Re
             cause = f"{len(cells)} cells under {len(names)} columns"
             raise error_at(place, f"{cause}. Quote a cell that holds {delimiter!r} or a line break")
         yield Record(
-            place, dict(zip(names, cells, strict=False)), sum(map(len, cells)) + len(cells)
+            place,
+            dict(zip(names, map(Cell, cells), strict=False)),
+            sum(map(len, cells)) + len(cells),
         )
 
 

@@ -1,14 +1,23 @@
 """A record as it stands in a source, and the example that its columns make."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightron_core.config import Config
+from lightron_core.data import unused
 from lightron_core.data.examples import MASKS, Example, Numbers, make_example
-from lightron_core.data.values import TOO_DEEP, error_at, numbers_of, plain_name, truth_of
+from lightron_core.data.pairs import PROMPTS, SIDES, make_pair
+from lightron_core.data.values import (
+    TOO_DEEP,
+    error_at,
+    numbers_of,
+    plain_name,
+    truth_of,
+    unused_column,
+)
 from lightron_core.errors import LightronError, suggest
 from lightron_core.model.objective import OBJECTIVES, Objective
 
@@ -39,8 +48,7 @@ _FORMS = {
     ("instruction", "output"): ("input", "history", *_FOR_TEMPLATE, *JUDGEMENTS),
     ("text",): (),
 }
-_PROMPTS = ("prompt", "messages", "conversations", "instruction", "input", "history")
-_PAIR_FORMS = {("chosen", "rejected"): (*_PROMPTS, *_FOR_TEMPLATE)}
+_PAIR_FORMS = {SIDES: (*PROMPTS, "history", *_FOR_TEMPLATE)}
 
 
 @cache
@@ -50,10 +58,13 @@ def _for_pairs() -> str:
 
 
 class Columns:
-    """Finds the columns that make an example, whatever their case, and ignores the rest."""
+    """Finds the columns that make an example, whatever their case."""
 
-    def __init__(self, renamed: Mapping[Any, str], objective: Objective) -> None:
+    def __init__(
+        self, renamed: Mapping[Any, str], objective: Objective, ignored: Collection[str] = ()
+    ) -> None:
         self._renamed, self._objective = renamed, objective
+        self._ignored = set(map(plain_name, ignored))
         self._numbers = {column.name for column in objective.fields.values()}
         self._forms = {
             needed: (*optional, *self._numbers)
@@ -63,6 +74,7 @@ class Columns:
         if not self._forms:
             raise LightronError(f"dataset.columns: no example has all of {', '.join(renamed)}.")
         self._learns_chosen = "chosen" in map(plain_name, renamed.values())
+        self._others: dict[tuple[str, ...], list[str]] = {}
         self._known: dict[tuple[str, ...], list[dict[str, str]]] = {}
 
     def forms_in(self, names: Collection[str]) -> list[dict[str, str]]:
@@ -80,8 +92,24 @@ class Columns:
             ]
         return self._known[key]
 
+    def others(self, names: Collection[str], used: Collection[str]) -> list[str]:
+        """Of `names`, those that are not `used`, and that the user has not waved through."""
+        key = *names, "", *used
+        if key not in self._others:
+            if len(self._others) > 1000:
+                self._others.clear()
+            self._others[key] = [
+                name
+                for name in names
+                if name not in used and plain_name(name) not in self._ignored
+                if unused.is_for_pictures(name) or not unused.is_bookkeeping(name)
+            ]
+        return self._others[key]
+
     def _find(self, column: str, names: tuple[str, ...]) -> str | None:
         wanted = self._renamed.get(column, column)
+        if plain_name(wanted) in self._ignored:
+            return None
         matches = [n for n in names if n == wanted] or [
             n for n in names if plain_name(n) == plain_name(wanted)
         ]
@@ -115,8 +143,13 @@ class Columns:
             "`{prompt: question, completion: answer}`"
         )
 
-    def example(self, record: Record) -> tuple[Example, Numbers] | None:
-        """With its numbers for the objective's fields. None for an empty one."""
+    def example(
+        self, record: Record, warn: Callable[[str, str], None]
+    ) -> tuple[Example, Numbers] | None:
+        """With its numbers for the objective's fields, or None if it is empty.
+
+        `warn(what, place)` is told what of the record is left out.
+        """
         try:
             if not isinstance(record.values, Mapping):
                 raise LightronError(f"expected keys and values, found {record.values!r:.60}")
@@ -127,7 +160,10 @@ class Columns:
             for form in forms:
                 values = {column: record.values[name] for column, name in form.items()}
                 own = {column: v for column, v in values.items() if column not in self._numbers}
-                if example := make_example(own, record.opens, record.closes):
+                ends = record.opens, record.closes
+                if example := make_pair(own) if self._objective.pairs else make_example(own, *ends):
+                    for warning in self._left_out(record, form):
+                        warn(warning, record.place)
                     return example, self._read_numbers(values)
             return None
         except (LightronError, RecursionError) as error:
@@ -147,11 +183,24 @@ class Columns:
             numbers[name] = np.array(np.nan, np.float32) if found is None else found
         return numbers
 
-    def misuse(self, record: Record) -> str | None:
+    def _left_out(self, record: Record, form: dict[str, str]) -> Iterator[str]:
+        for name in self.others(record.values, form.values()):
+            value = record.values[name]
+            if unused.holds_picture(name, value):
+                raise LightronError(
+                    f"`{name}` holds a picture, and training is on text alone. To train on this "
+                    f"text without its images, set `dataset.ignored_columns: [{name}]`"
+                )
+            is_weight = unused.is_for_weights(name) and not unused.is_empty(value)
+            is_set_aside = self._learns_chosen and plain_name(name) in JUDGEMENTS
+            if is_weight or (unused.holds_text(value) and not is_set_aside):
+                yield unused_column(name)
+        if not self._objective.pairs and (misuse := self._misuse(record, form)):
+            yield misuse
+
+    def _misuse(self, record: Record, form: dict[str, str]) -> str | None:
         """A warning, if `record` judges its answers in a way that training would ignore."""
-        if self._objective.pairs or not (forms := self.forms_in(record.values)):
-            return None
-        for column, name in forms[0].items():
+        for column, name in form.items():
             value = record.values[name]
             if column in ("label", "kto_tag") and truth_of(value) is not None:
                 return (

@@ -3,7 +3,7 @@
 import glob
 import re
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, Literal
 from lightron_core.cache import content_digest, file_stamps
 from lightron_core.config.data import SourceOptions
 from lightron_core.data.columnar import read_batches
-from lightron_core.data.folders import by_split, data_files
+from lightron_core.data.folders import beside_the_ids, by_split, data_files
 from lightron_core.data.readers import (
     FORMATS,
     PLAIN_TEXT,
@@ -64,6 +64,8 @@ class Found:
     files: list[Path]
     left_out: int = 0
     commit: str = ""
+    passed_over: Sequence[Path] = ()
+    """Files beside its own that hold another kind of data."""
 
 
 def _names(options: SourceOptions) -> list[str]:
@@ -139,18 +141,36 @@ def _find(name: str, options: SourceOptions, hub: Hub) -> Found:
         found = Found(name, "hub", [], commit=hub.dataset_commit(name, options.revision))
     else:
         _refuse(options, "local data", "subset", "revision")
-        is_folder = not (is_url(name) and glob.has_magic(name)) and path.is_dir()
+        is_folder = not (is_url(name) and re.search("[*?]", name)) and path.is_dir()
         if is_folder and any(
             (path / each).exists() for each in ("dataset_dict.json", "state.json")
         ):
             found = _saved(path, options)
         else:
-            find = _of_split if is_folder else _files
-            files, left_out = find(path, options.split)
-            found = Found(name, _kind_of(files, options), files, left_out)
+            found = _local(name, is_folder, options)
     if found.kind != "token files":
         _refuse(options, "data that is no token file", "token_dtype", "separator_id")
     return found
+
+
+def _local(name: str, is_folder: bool, options: SourceOptions) -> Found:
+    path, others, left_out = as_path(name), list[Path](), 0
+    if is_folder:
+        wants_tokens = options.token_dtype is not None or options.separator_id is not None
+        files, others = data_files(path, wants_tokens)
+        files, left_out = _of_split(path, files, options.split)
+    else:
+        files = _files(path, options.split)
+    if (kind := _kind_of(files, options)) == "files":
+        return Found(name, kind, files, left_out, passed_over=others)
+    masks, offsets = beside_the_ids(files)
+    if masks:
+        raise _BadName(
+            f"{masks[0]} seems to be a mask, and token files have every token learned. To train "
+            "without it, name the files of ids alone, as with a glob."
+        )
+    ids = [file for file in files if file not in offsets]
+    return Found(name, kind, ids, left_out, passed_over=[*offsets, *others])
 
 
 def _kind_of(files: list[Path], options: SourceOptions) -> Literal["files", "token files"]:
@@ -189,7 +209,7 @@ def _open(found: Found, options: SourceOptions, reading: ReadOptions) -> Source:
     )
 
 
-def _files(path: Path, split: str | None) -> tuple[list[Path], int]:
+def _files(path: Path, split: str | None) -> list[Path]:
     files = _matches(path)
     if split not in (None, "train"):
         raise _BadName(f"`split: {split}` needs a folder or a hub data set, and {path} is neither.")
@@ -203,13 +223,14 @@ def _files(path: Path, split: str | None) -> tuple[list[Path], int]:
     for file in files:
         if format_of(file) not in (known := (*FORMATS, *TOKEN_FILES)):
             raise _BadName(f"{file} has none of the extensions {', '.join(known)}.")
-    return files, 0
+    return files
 
 
 def _matches(pattern: Path) -> list[Path]:
     files: list[Any]
     if isinstance(pattern, RemotePath):
-        files = list(pattern.matches())
+        is_literal = "[" in pattern.url and pattern.is_file()
+        files = [pattern] if is_literal else list(pattern.matches())
     elif pattern.exists():
         files = [pattern]
     else:  # the part that exists is taken as it is, brackets and all
@@ -223,9 +244,9 @@ def _matches(pattern: Path) -> list[Path]:
     return files
 
 
-def _of_split(folder: Path, split: str | None) -> tuple[list[Path], int]:
+def _of_split(folder: Path, files: list[Path], split: str | None) -> tuple[list[Path], int]:
     """The split's files, and how many others the folder has."""
-    if not (files := data_files(folder)):
+    if not files:
         raise _BadName(f"the folder {folder} holds no {', '.join(FORMATS)} file.")
     wanted = split or "train"
     splits = by_split(folder, files, wanted)

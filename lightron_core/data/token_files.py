@@ -51,6 +51,10 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         yield stream
 
 
+def no_separator(separator: int | None, where: str) -> str:
+    return f"separator_id {separator} never occurs in {where}, so no document ends there"
+
+
 class TokenFile:
     """Making one reads only its header."""
 
@@ -111,6 +115,11 @@ class TokenFile:
         ends = before + 1 + np.flatnonzero(self.read(before, stop) == self._separator)
         return np.unique([start, *ends, stop]), start > 0 and start not in ends[:1]
 
+    def has_separator(self, borders: np.ndarray) -> bool:
+        """Whether the examples between `borders` hold one."""
+        end = int(borders[-1])
+        return len(borders) > 2 or self._separator in self.read(max(0, end - 1), end)
+
     def _document_starts(self, first: int, stop: int) -> np.ndarray:
         if self.index is None:
             return np.arange(first, stop) * self._row_length
@@ -146,6 +155,10 @@ class TokenFile:
         start = _read(self.path, "u1", 0, min(8, self._bytes)).tobytes()
         if self._bytes >= 1024 and (dtype := _LLM_C_TYPES.get(int.from_bytes(start[:4], "little"))):
             self._start = 1024
+            [stated] = _read(self.path, "<i4", 8, 1)
+            if (found := (self._bytes - 1024) // np.dtype(dtype).itemsize) != stated:
+                cause = f"its header counts {stated:,} tokens, and it has {found:,}"
+                raise error_at(str(self.path), cause)
             return dtype
         if not start.startswith(b"\x93NUMPY"):
             return None

@@ -58,14 +58,14 @@ class Store(Protocol):
     def count_labels(self, start: int, stop: int) -> int: ...
 
 
-def _how_encoded(
+def how_encoded(
     source: SourceOptions, config: Config, model: ModelSource, objective: Objective
 ) -> list[object]:
     """All that decides which tokens a source's records become."""
     chat = ChatSettings.of(config.dataset)
     tokenizer = model.tokenizer
     return [
-        source.model_dump(include={"max_samples", "columns", "encoding"}),
+        source.model_dump(include={"max_samples", "columns", "ignored_columns", "encoding"}),
         chat.template,
         chat.arguments,
         tokenizer and tokenizer.fingerprint(),
@@ -88,10 +88,8 @@ def encode_records(
     for record in records:
         if isinstance(record.values, Tokens):
             examples.append((record.place, record.values, {}))
-        elif example := columns.example(record):
+        elif example := columns.example(record, encoder.notices.add):
             examples.append((record.place, *example))
-            if warning := columns.misuse(record):
-                encoder.notices.add(warning, record.place)
     encoded = zip((place for place, *_ in examples), encoder.encode(examples), strict=True)
     return [(place, tokens) for place, tokens in encoded if len(tokens.ids)]
 
@@ -116,8 +114,8 @@ class TokenStore:
         progress: Progress,
     ) -> None:
         dataset = config.dataset
-        columns = Columns(source.columns, objective)
-        how = _how_encoded(source, config, model, objective)
+        columns = Columns(source.columns, objective, source.ignored_columns)
+        how = how_encoded(source, config, model, objective)
 
         def build(folder: Path) -> dict[str, Any]:
             try:

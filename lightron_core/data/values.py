@@ -1,6 +1,9 @@
 """The values in a record's columns, checked and converted."""
 
 import json
+import operator
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,19 @@ from lightron_core.textfile import MAX_NESTING, is_too_deep
 
 TOO_DEEP = f"this record is nested deeper than the limit of {MAX_NESTING} levels"
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class Cell(str):
+    """The text of a table's cell, which may stand for a list."""
+
+
+def shared_length(first: Iterable[Any], second: Iterable[Any]) -> int:
+    """How many items the two begin with alike."""
+    return sum(1 for _ in takewhile(bool, map(operator.eq, first, second)))
+
+
+def unused_column(name: str) -> str:
+    return f"the column `{name}` is not used"
 
 
 def error_at(place: str, error: object) -> LightronError:

@@ -43,7 +43,11 @@ class Cursor(NamedTuple):
     example: int = 0
     token: int = 0
     checksum: int | None = None
-    """Of the window's tokens, which shows if the data has changed."""
+    """Of the window's tokens, which shows if the data has changed. Negative if it may have."""
+
+    def allowing_changes(self) -> "Cursor":
+        is_strict = self.checksum is not None and self.checksum >= 0
+        return self._replace(checksum=~(self.checksum or 0)) if is_strict else self
 
 
 @dataclass
@@ -74,6 +78,23 @@ class Lane:
             return Cursor(self.rows, self._next, self._example, self._token, self._expected)
         window = self._windows[0]
         return Cursor(self.rows, window.position, self._example, self._token, window.checksum)
+
+    def encode_with(self, encode: Encode) -> None:
+        """From here on. The present window is read again, and goes on after the same examples."""
+        if encode == self._encode:
+            return
+        old = self._window(0)
+        self._windows.clear()
+        self._encode, self._next, self._batches = encode, old.position, None
+        read = {place for place, _ in old.examples[: self._example]}
+        new = self._window(0).examples
+        if len(new) != len(old.examples):  # some are dropped under one setting alone
+            self._example = sum(place in read for place, _ in new)
+        if new and self._example >= len(new):
+            self._windows.popleft()
+            self._example = self._token = 0
+        elif new and self._token >= len(self._present().ids):
+            self._token = 0
 
     def next_row(self, packing: Packing, cross_document: bool) -> Row:
         """The same rows as packing.py makes in file order."""
@@ -164,10 +185,14 @@ class Lane:
     def _window(self, depth: int) -> _Window:
         while len(self._windows) <= depth:
             window = retried(self._read_window, lambda error: isinstance(error, ReadError))
-            if self._expected not in (None, window.checksum):
-                raise error_at(
-                    self._name, "it has changed since the checkpoint, where the run reads"
-                )
+            if self._expected is not None and window.checksum not in (
+                self._expected,
+                ~self._expected,
+            ):
+                if self._expected >= 0:
+                    cause = "it has changed since the checkpoint, where the run reads"
+                    raise error_at(self._name, cause)
+                self._example = self._token = 0
             self._expected = None
             self._windows.append(window)
         return self._windows[depth]

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from itertools import islice
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from lightron_core.data.records import Columns, Record
 from lightron_core.data.sources import find_sources, reading_of
 from lightron_core.data.stream.lane import Cursor, Lane
 from lightron_core.data.stream.shards import Shards
-from lightron_core.data.tokens import check_highest_id, encode_records, make_encoder
+from lightron_core.data.token_files import no_separator
+from lightron_core.data.tokens import check_highest_id, encode_records, how_encoded, make_encoder
 from lightron_core.engine.mesh import stable_seed
 from lightron_core.errors import LightronError, counted
 from lightron_core.loading.source import ModelSource
@@ -27,6 +28,13 @@ from lightron_core.model.objective import Objective
 
 _BYTES_A_LANE = 8 << 20  # at least. A small source has one lane, and so exact epochs
 _SAMPLE_RECORDS, _SAMPLE_SHARDS = 32, 64
+
+
+class _Use(NamedTuple):
+    turn: int
+    packing: Packing
+    cross_document: bool
+    like: "StreamedSource"
 
 
 class StreamedSource:
@@ -44,7 +52,9 @@ class StreamedSource:
             refuse_columns(objective, place)
         self._name = f"{place}: {options.name}"
         self._vocab = model.vocab_size
-        self._columns = Columns(options.columns, objective)
+        self._columns = Columns(options.columns, objective, options.ignored_columns)
+        self._settings = how_encoded(options, config, model, objective)
+        self._separator = options.separator_id
         self._encoder = make_encoder(config, model)
         reading = reading_of(options, self._columns, dataset.packing)
         self._shards = shards = Shards(found, options, reading, model.vocab_size)
@@ -54,8 +64,10 @@ class StreamedSource:
         self.key = self.facts["content"] = digest(
             [shards.key, self.facts["content"], self.lanes, dataset.shuffle]
         )
-        self._seed = stable_seed(config.training.seed, self.key) if dataset.shuffle else None
-        self._packings: list[tuple[int, Packing, bool]] = []
+        self.first_key = self.key
+        """Its key when the run began. That decides its order, also after the data was mended."""
+        self._run_seed = config.training.seed if dataset.shuffle else None
+        self._uses: list[_Use] = []
         self._saved: dict[int, Cursor] = {}
         self._open: dict[int, Lane] = {}
 
@@ -64,8 +76,13 @@ class StreamedSource:
             f"streamed from {counted(len(self._shards), 'shard')} in {counted(self.lanes, 'lane')}"
         )
 
-    def use(self, turn: int, packing: Packing, cross_document: bool) -> None:
-        self._packings.append((turn, packing, cross_document))
+    def use(
+        self, turn: int, packing: Packing, cross_document: bool, like: "StreamedSource"
+    ) -> None:
+        """From `turn` on, encode records as the stream `like` does."""
+        if self._uses and self._uses[-1].like._settings == like._settings:
+            like = self._uses[-1].like
+        self._uses.append(_Use(turn, packing, cross_document, like))
 
     def row(self, turn: int) -> Row:
         """It is quick for a lane's next turn. Those between are read and dropped."""
@@ -75,14 +92,23 @@ class StreamedSource:
             saved = self._saved.get(number, Cursor())
             share = range(number, len(self._shards), self.lanes)
             cursor = saved if saved.rows <= rows else Cursor()
-            lane = Lane(self._name, self._shards, self._encode, share, self._seed, cursor)
+            encode = self._use_at(max(0, cursor.rows - 1), number).like._encode
+            seed = None if self._run_seed is None else stable_seed(self._run_seed, self.first_key)
+            lane = Lane(self._name, self._shards, encode, share, seed, cursor)
         while lane.rows <= rows:
-            index = bisect_right(
-                self._packings, lane.rows * self.lanes + number, key=lambda p: p[0]
-            )
-            row = lane.next_row(*self._packings[index - 1][1:])
+            use = self._use_at(lane.rows, number)
+            lane.encode_with(use.like._encode)
+            row = lane.next_row(use.packing, use.cross_document)
         self._open[number], self._saved[number] = lane, lane.cursor
         return row
+
+    def _use_at(self, row: int, lane: int) -> _Use:
+        turn = row * self.lanes + lane
+        return self._uses[bisect_right(self._uses, turn, key=lambda use: use.turn) - 1]
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self._run_seed is not None
 
     def cursors(self) -> dict[int, Cursor]:
         return dict(self._saved)
@@ -107,14 +133,20 @@ class StreamedSource:
                     "is_text": self._encoder.used_tokenizer,
                     "is_chat": self._encoder.used_template,
                     "has_labels": any(tokens.labels is not None for tokens in examples),
-                    "revised": False,
+                    "revised": self._encoder.revised or self._encoder.used_template,
                     "document_length": _mean_length(examples),
-                    "warnings": self._encoder.notices.warnings(),
+                    "warnings": self._encoder.notices.warnings() + self._unseparated(examples),
                     "content": digest(
                         [np.asarray(each).tolist() for t in examples for each in (t.ids, t.labels)]
                     ),
                 }
         raise LightronError(f"{self._name} has no example that is not empty at its start.")
+
+    def _unseparated(self, examples: list[Tokens]) -> list[str]:
+        if self._separator is None or any(each.ids[-1] == self._separator for each in examples):
+            return []
+        tokens = sum(len(each.ids) for each in examples)
+        return [no_separator(self._separator, f"the first {tokens:,} tokens")]
 
 
 def _mean_length(examples: list[Tokens]) -> float:

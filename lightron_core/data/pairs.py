@@ -1,0 +1,150 @@
+"""A pair of answers to one prompt, from the forms in which preference data is stored."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lightron_core.batches import NO_TARGET
+from lightron_core.data.examples import (
+    Conversation,
+    Pair,
+    Text,
+    Tokens,
+    end_of_prompt,
+    instruction_of,
+    is_message,
+    opening_of,
+    turns_in,
+    with_context,
+)
+from lightron_core.data.messages import Turn, decoded, plain_turn
+from lightron_core.data.values import Cell, integers_of, shared_length, text_of, unused_column
+
+SIDES = "chosen", "rejected"
+PROMPTS = "conversations", "messages", "instruction", "prompt", "question", "query", "input"
+"""The columns that may hold the prompt. The first that does is taken."""
+_NO_PROMPT = "a pair has no prompt. If its column has another name, give that in dataset.columns"
+
+
+def make_pair(values: dict[str, Any]) -> Pair | None:
+    """None if an answer is empty."""
+    if (ids := _token_ids(values)) is not None:
+        if not all(ids[1:]):
+            return None
+        return Pair(_token_answer(ids[0], ids[1]), _token_answer(ids[0], ids[2]))
+    if values.get("instruction"):
+        values = values | {"instruction": instruction_of(values), "input": None}
+    prompts = {column: turns for column in PROMPTS if (turns := _prompt_in(values, column))}
+    column, prompt = next(iter(prompts.items()), ("", []))
+    stored = [_turns_of(values[side]) for side in SIDES]
+    texts = [
+        "" if turns else _text(values, side) for turns, side in zip(stored, SIDES, strict=True)
+    ]
+    if not all(turns or text.strip() for turns, text in zip(stored, texts, strict=True)):
+        return None
+    is_text = not any(stored) and not turns_in(values.get(column))
+    if is_text and not prompt and not text_of(values.get("system"), "system"):
+        return _whole_texts(texts)
+
+    warnings = []
+    if is_text and prompt and _repeat(asked := prompt[0].message["content"], texts):
+        texts = [text.removeprefix(asked) for text in texts]
+        warnings.append("both answers begin with the prompt, which is taken to stand there once")
+    sides = [
+        own or [plain_turn("assistant", text)] for own, text in zip(stored, texts, strict=True)
+    ]
+    if column in ("conversations", "messages"):
+        prompt = _unanswered(prompt, sides)
+    context, answers = _apart(prompt, sides)
+    if not any(turn.role == "user" for turn in context + answers[0]):
+        warnings.append(_NO_PROMPT)
+    said = [turn.message["content"] for turn in context + answers[0] + answers[1]]
+    for name, turns in prompts.items():
+        if any(turn.message["content"] not in said for turn in turns if turn.role != "assistant"):
+            warnings.append(unused_column(name))
+    chosen, rejected = (_side(context, each, not is_text, values) for each in answers)
+    return Pair(chosen, rejected, warnings)
+
+
+def _turns_of(side: Any) -> list[Turn]:
+    """A side may be a single turn. Text has none."""
+    return turns_in([message] if is_message(message := decoded(side)) else side)
+
+
+def _text(values: dict[str, Any], side: str) -> str:
+    return "" if values[side] == [] else text_of(values[side], side)
+
+
+def _prompt_in(values: dict[str, Any], column: str) -> list[Turn]:
+    if turns := turns_in(values.get(column)):
+        return turns
+    text = text_of(values.get(column) or None, column)
+    return [plain_turn("user", text)] if text.strip() else []
+
+
+def _token_ids(values: dict[str, Any]) -> list[list[int]] | None:
+    """The prompt and both answers. Only in a table, which has no lists, is the text "[1]" ids."""
+    stored = [values.get("prompt") or [], *(values[side] for side in SIDES)]
+    lists = [decoded(each) if isinstance(each, Cell) else each for each in stored]
+    if not all(isinstance(each, list) for each in lists) or not any(lists[1:]):
+        return None
+    return lists if all(isinstance(x, int | float) for each in lists for x in each[:1]) else None
+
+
+def _token_answer(prompt: list[int], answer: list[int]) -> Tokens:
+    first, second = integers_of(prompt, "prompt"), integers_of(answer, "chosen")
+    assert first is not None and second is not None
+    labels = np.concatenate([np.full_like(first, NO_TARGET), second])
+    return Tokens(np.concatenate([first, second]), labels)
+
+
+def _whole_texts(texts: list[str]) -> Pair:
+    """Each begins with the prompt: all that they share or, as in hh-rlhf, up to `Assistant:`."""
+    shared = texts[0][: shared_length(*texts)]
+    # Otherwise it ends with a word or a sign, so that neither answer begins within a word.
+    found = re.match(r"(?is).*\bassistant:", shared) or re.match(
+        r"(?s).*(\w(?=\s)|[^\w\s])", shared
+    )
+    prompt = found[0] if found else ""
+    chosen, rejected = (Text(text, True, True, prompt) for text in texts)
+    return Pair(chosen, rejected, [] if len(prompt.split()) > 1 else [_NO_PROMPT])
+
+
+def _repeat(prompt: str, texts: list[str]) -> bool:
+    """A single word, such as a greeting, may well be repeated by both answers."""
+    return len(prompt.split()) > 1 and all(
+        text.startswith(prompt) and text != prompt for text in texts
+    )
+
+
+def _unanswered(conversation: list[Turn], sides: list[list[Turn]]) -> list[Turn]:
+    """A finished conversation may stand beside the pair. Its answer is no part of the prompt."""
+    goes_on = sides[0][0].role == "user" and sides[0][0].message not in [
+        t.message for t in conversation
+    ]
+    if conversation[-1].role != "assistant" or goes_on:
+        return conversation
+    for side in sides:
+        if [turn.message for turn in conversation[-len(side) :]] == [t.message for t in side]:
+            return conversation[: -len(side)]
+    return conversation[:-1]
+
+
+def _apart(prompt: list[Turn], sides: list[list[Turn]]) -> tuple[list[Turn], list[list[Turn]]]:
+    """The context and each answer. The sides may repeat the prompt, or go on from it."""
+    first = sides[0][0].role
+    starts_anew = first == "system" or (first == "user" and prompt and prompt[-1].role == "user")
+    if end_of_prompt(prompt, sides[0]) is not None or starts_anew:
+        prompt = opening_of(prompt, sides[0])
+    shared = shared_length(*([turn.message for turn in side[:-1]] for side in sides))
+    return prompt + sides[0][:shared], [turns[shared:] for turns in sides]
+
+
+def _side(
+    context: list[Turn], answer: list[Turn], needs_template: bool, values: dict[str, Any]
+) -> Conversation:
+    talk = with_context(Conversation(context + answer, needs_template=needs_template), values)
+    unlearned = [replace(turn, learned=False) for turn in talk.turns[: -len(answer)]]
+    return replace(talk, turns=unlearned + answer)
