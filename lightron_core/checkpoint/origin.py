@@ -19,10 +19,15 @@ class Origin:
     """What training does not use, such as a vision tower."""
     is_converted: bool = False
     """transformers rearranged the files as it loaded them, and must undo that."""
+    in_fp32: list[str] = field(default_factory=list)
+    """The keys that its files had in fp32, although the others had fewer bits."""
+    changes: list[str] = field(default_factory=list)
+    """Why the run's first weights are not what transformers would load from `model.name`."""
 
     def for_manifest(self) -> dict[str, Any]:
         links = [json.dumps(astuple(link)) for link in self.links]  # one line each
-        return {"links": links, "is_converted": self.is_converted}
+        others = {"in_fp32": self.in_fp32, "base_changes": self.changes}
+        return {"links": links, "is_converted": self.is_converted, **others}
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Origin | None":
@@ -36,4 +41,5 @@ class Origin:
             files.append(local_copy(checkpoint.path, [CARRIED]) / CARRIED)
         stored = SafetensorsWeights(files)
         carried = {key: stored.tensor(key) for key in stored.shapes}
-        return Origin(links, carried, manifest["is_converted"])
+        others = (list(manifest.get(key, ())) for key in ("in_fp32", "base_changes"))
+        return Origin(links, carried, manifest["is_converted"], *others)

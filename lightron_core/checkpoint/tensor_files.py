@@ -95,6 +95,14 @@ class SafetensorsWeights:
                     digest.update(stream.read(4096))
         return digest.hexdigest()[:16]
 
+    def exceptions_in_fp32(self) -> list[str]:
+        """The few tensors that a model of fewer bits keeps in fp32, such as a router's bias."""
+        sizes = {key: math.prod(shape) for key, shape in self.shapes.items()}
+        exact = [
+            key for key in sizes if self._kinds.get(key) == "F32" and key not in self.quantised
+        ]
+        return exact if sum(sizes[key] for key in exact) < sum(sizes.values()) / 10 else []
+
     @torch.no_grad()
     def read(self, targets: dict[str, tuple[Box, Tensor]]) -> None:
         for key, (box, target) in targets.items():

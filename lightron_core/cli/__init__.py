@@ -138,7 +138,7 @@ def evaluate(
     from lightron_core.run import jobs
 
     line = jobs.evaluate(config, ranks)
-    print(as_line(line).strip() if as_json else evaluation_line(line))
+    print(as_line(line).strip() if as_json else printable(evaluation_line(line)))
 
 
 @app.command(cls=_TakesConfig)

@@ -51,6 +51,7 @@ def _build_decoder(
         raise LightronError("model.router_bias_rate: this model has no experts to balance.")
     decoder = family.build(spec.changed(router_bias_rate=rate), dtype)
     decoder.naming = family.naming
+    decoder.lm_head._real_vocab = source.real_vocab
     if decoder.is_plain:
         return decoder
     # What splits the sequence is checked module by module, once it has wrapped the model.

@@ -28,6 +28,10 @@ class ModelSource:
     overrides: dict[str, Any]
     """How `config` differs from the model's own file."""
     quantisation: dict[str, Any]
+    has_grown: bool = False
+    """Its vocabulary is larger than in its own files."""
+    real_vocab: int | None = None
+    """For a teacher that is padded to its student's size: how many tokens it has itself."""
 
     @property
     def vocab_size(self) -> int:
@@ -57,16 +61,18 @@ def resolve_model(
     overrides = dict(options.config)
     model_type = overrides.get("model_type", values.get("model_type"))
     family = _find_family(options, model_type)
+    if family and model_type in family.other_types:
+        overrides |= {"model_type": family.name}
 
     quantisation = values.get("quantization_config") or {}
     if family and quantisation.get("quant_method") in _READABLE_QUANTISATIONS:
         overrides.setdefault("quantization_config", None)
     is_wrapper = "text_config" in values | overrides or (not folder and _has_text_part(model_type))
     given = overrides.get("text_config", {}) if is_wrapper else overrides
+    stored = (values.get("text_config", {}) if is_wrapper else values).get("vocab_size")
     if tokenizer and "vocab_size" not in given:
-        stored = (values.get("text_config", {}) if is_wrapper else values).get("vocab_size")
         size = None if folder else tokenizer.size
-        if stored and family and (tokenizer.folder or options.new_tokens):
+        if stored and ((family and tokenizer.folder) or options.new_tokens):
             size = max(stored, vocab_size or tokenizer.text_size)
         if size and size != stored:
             overrides |= (
@@ -78,7 +84,9 @@ def resolve_model(
     config = make_config(values, overrides, folder, trusted, family)
     if family:
         family.config = config
-    return ModelSource(options, config, family, folder, tokenizer, hub, overrides, quantisation)
+    source = ModelSource(options, config, family, folder, tokenizer, hub, overrides, quantisation)
+    source.has_grown = isinstance(stored, int) and source.vocab_size > stored
+    return source
 
 
 def _has_text_part(model_type: object) -> bool:
@@ -92,9 +100,17 @@ def _find_family(options: ModelOptions, model_type: object) -> Family | None:
     if options.family:
         is_foreign = options.family.name == "transformers"
         return None if is_foreign else FAMILIES.make(options.family, "model.family")
-    if isinstance(model_type, str) and model_type in FAMILIES.installed():
-        return FAMILIES.make(PluginChoice.model_validate(model_type), f"model: {model_type}")
-    return None
+    if not isinstance(model_type, str):
+        return None
+    name = model_type if model_type in FAMILIES.installed() else _usual_name(model_type)
+    return FAMILIES.make(PluginChoice.model_validate(name), f"model: {name}") if name else None
+
+
+def _usual_name(model_type: str) -> str | None:
+    from transformers import CONFIG_MAPPING
+
+    families = {} if model_type in CONFIG_MAPPING else FAMILIES.bundled()
+    return next((name for name, kind in families.items() if model_type in kind.other_types), None)
 
 
 def read_model_config(name: str) -> Any:

@@ -14,6 +14,7 @@ from lightron_core.loading.hub import SMALL_FILES, Hub, small_files
 from lightron_core.textfile import read_json
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+_PROCESSORS_TEMPLATE = "chat_template.json"
 _BYTES_END = "<|end|>"
 
 
@@ -26,6 +27,7 @@ class Tokenizer:
         self.new_tokens = list(new_tokens)
         self._is_bytes = not folder and not new_tokens
         self._trusted = trust_remote_code
+        self.has_processors_template = False
 
     @property
     def size(self) -> int:
@@ -96,6 +98,9 @@ class Tokenizer:
     def full(self) -> Any:
         """transformers' tokenizer object."""
         full = self._load()
+        if not full.chat_template and self.folder and (self.folder / _PROCESSORS_TEMPLATE).exists():
+            full.chat_template = read_json(self.folder / _PROCESSORS_TEMPLATE).get("chat_template")
+            self.has_processors_template = True
         if self.new_tokens:
             tokens = {"extra_special_tokens": self.new_tokens}
             full.add_special_tokens(tokens, replace_extra_special_tokens=False)

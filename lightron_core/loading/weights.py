@@ -51,10 +51,11 @@ class FirstWeights:
     """Making one checks names and shapes; `fill` reads."""
 
     def __init__(self, source: ModelSource, model: Model, ctx: Context) -> None:
-        self._source, self._model, self._ctx = source, model, ctx
+        self.source, self._model, self._ctx = source, model, ctx
         self._stored: Weights | None = None
         self._links: dict[str, Link] = {}
         self._rows: dict[str, int] = {}  # of the vocabularies that have grown
+        self._base_changes: list[str] = []
         self.notes: list[str] = []
         self.earlier_run: Checkpoint | None = None
         """The checkpoint that they come from, if they do."""
@@ -62,6 +63,7 @@ class FirstWeights:
         self.origin = Origin(next(model.naming.forms(shapes)) if model.naming else [])
         if source.options.pretrained:
             self._open(str(source.options.name))
+        self.origin.changes = sorted(set(self._base_changes))
         for entry in ctx.ledger:
             if entry.name not in self._links and entry.declaration.init is None:
                 raise LightronError(
@@ -86,12 +88,16 @@ class FirstWeights:
                     box = box.overlap(Box.whole((rows, *entry.shape[1:])))
                     target = target[: box.sizes[0]]
                 read_linked(self._stored.read, link, box, target)
-            elif entry.first_values and box.numel:
-                entry.tensor.detach().copy_(entry.first_values(box))
+            # A run that was trained with the same plugins has gone on from their first values.
+            is_later = (
+                link and self.earlier_run and self.earlier_run.manifest["identity"]["plugins"]
+            )
+            if entry.first_values and entry.box.numel and not is_later:
+                entry.tensor.detach().copy_(entry.first_values(entry.box))
         self._stored = None
 
     def _open(self, name: str) -> None:
-        source = self._source
+        source = self.source
         if checkpoint := checkpoint_in(as_path(name)):
             self._open_checkpoint(name, checkpoint)
             return
@@ -106,6 +112,7 @@ class FirstWeights:
         try:
             links, unused = self._match(stored)
             self.origin = Origin(links, {key: stored.tensor(key) for key in unused})
+            self.origin.in_fp32 = stored.exceptions_in_fp32()
         except LightronError:
             if isinstance(self._model, Decoder):
                 raise
@@ -123,6 +130,7 @@ class FirstWeights:
                     "options, or start from its export."
                 )
         self.earlier_run = checkpoint
+        self._base_changes.append(f"{name} is a run, which peft cannot load")
         stored = CheckpointWeights(checkpoint)
         unused = self._match(stored)[1]
         self.origin.carried = {key: stored.tensor(key) for key in unused}
@@ -169,10 +177,10 @@ class FirstWeights:
 
     def _is_carried(self, key: str) -> bool:
         naming = self._model.naming
-        text = self._source.config.get_text_config()
+        text = self.source.config.get_text_config()
         if re.fullmatch(f"{_DERIVED}|{naming.carried if naming else 'mtp[.].*'}", key):
             return True
-        if self._source.is_wrapper and naming:  # all that stands beside the decoder
+        if self.source.is_wrapper and naming:  # all that stands beside the decoder
             places = [PLACES[place] for place in ("wrapped", "wrapped first")]
             if not key.startswith(("model.layers.", *(word for each in places for word in each))):
                 return True
@@ -189,8 +197,9 @@ class FirstWeights:
         has_vocabulary = entry.dims[:1] == ("vocab",) and found[1:] == expected[1:]
         if has_vocabulary and found[0] < expected[0]:
             self._rows[entry.name] = found[0]
+            self._base_changes.append("its vocabulary has grown")
             self.notes.append(f"{key} grows from {found[0]:,} rows to {expected[0]:,}")
-        elif found != expected:
+        elif found != expected and not (has_vocabulary and self.source.real_vocab):
             raise LightronError(
                 f"model.name: {key} is {list(found)} in its weights, but the config makes it "
                 f"{list(expected)}. Remove the sizes from model.config or, to keep them and not "

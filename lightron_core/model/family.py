@@ -1,6 +1,6 @@
 """What a family is: how to build a decoder from one of transformers' configs, and its names."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +21,8 @@ class Family(Component):
     """transformers' config of the model. It is set before any method but `defaults` is called."""
     config_class: ClassVar[type | None] = None
     """For a `model_type` that transformers does not have: a subclass of its PreTrainedConfig."""
+    other_types: ClassVar[Collection[str]] = ()
+    """`model_type`s that are this one under another name. Only a bundled family's are looked up."""
     naming: ClassVar[Naming] = Naming()
     decoder_class: ClassVar[type[Decoder]] = Decoder
     test_config: ClassVar[Mapping[str, Any]] = {}

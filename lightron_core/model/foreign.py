@@ -145,11 +145,13 @@ class ForeignModel(Model):
                     f"{config.model_type}: {first_line(error)}"
                 ) from None
         _check_causal(inner.config)
+        ends = inner.get_input_embeddings(), inner.get_output_embeddings()
         for module in inner.modules():
             for name, parameter in module.named_parameters(recurse=False):
                 shape = tuple(parameter.shape)
                 init = recorder.inits.get(parameter.untyped_storage())
-                set_declaration(module, name, Declaration(shape, ("",) * len(shape), init))
+                dims = tuple("vocab" if module in ends and not n else "" for n in range(len(shape)))
+                set_declaration(module, name, Declaration(shape, dims, init))
             for name, buffer in module.named_buffers(recurse=False):
                 if name not in module._non_persistent_buffers_set:
                     shape = tuple(buffer.shape)

@@ -175,6 +175,7 @@ class Head(nn.Module):
         self.vocab_start = 0
         self.operations = [(LOSS,)]
         self._slope: float | None = None
+        self._real_vocab: int | None = None  # a teacher's tokens end here, and the rest is padding
         self.cap: float | None = None
         """Logits become cap * tanh(logits / cap)."""
         self.combine: Callable[[Tensor], Tensor] = lambda both: both

@@ -22,7 +22,7 @@ from lightron_core.model.embedding import localise
 from lightron_core.model.head import Head, piece_size
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.precision import at_least_fp32
-from lightron_core.model.prediction import FrozenLogits, Vocabulary
+from lightron_core.model.prediction import ABSENT, FrozenLogits, Vocabulary
 
 _TEMPORARIES = 8  # about how many tensors like its logits a function of them holds
 
@@ -69,7 +69,10 @@ class _InPieces(torch.autograd.Function):
 def _logits(x: Tensor, matrix: Tensor, head: Head) -> tuple[Tensor, Tensor | None]:
     logits = x @ matrix.T
     slopes = head.apply_cap(logits)
-    return logits.to(at_least_fp32(x.dtype)), slopes
+    logits = logits.to(at_least_fp32(x.dtype))
+    if head._real_vocab:
+        logits[:, max(0, head._real_vocab - head.vocab_start) :] = ABSENT
+    return logits, slopes
 
 
 @dataclass
@@ -151,6 +154,10 @@ class _Frozen:
     x: Tensor
     matrix: Tensor
     head: Head
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.head._real_vocab)
 
     def piece(self, targets: slice) -> Tensor:
         return _logits(self.x[targets], self.matrix, self.head)[0]

@@ -15,6 +15,8 @@ from lightron_core.engine.group import Group
 
 CONSTANTS = "constants"
 """The key in a batch's extras under which `verify` has `Prediction.constant` remember values."""
+ABSENT = -1e9
+"""The logit of a token that a padded teacher lacks. It is finite, so that 0 times it is 0."""
 
 
 class Vocabulary:
@@ -86,9 +88,16 @@ class Prediction:
         """One number for each target: `function(vocabulary, logits, *other logits)`.
 
         It is given a few targets at a time, as [tokens, this rank's slice of the vocabulary], and
-        must end in `Vocabulary`'s reductions.
+        must end in `Vocabulary`'s reductions. Tokens that a teacher lacks are left out of both.
         """
-        return self._spread(self._logits.map(function, others))
+        padded = [n for n, other in enumerate(others) if getattr(other, "is_padded", False)]
+
+        def on_shared_tokens(vocabulary: Vocabulary, logits: Tensor, *theirs: Tensor) -> Tensor:
+            for number in padded:
+                logits = logits.masked_fill(theirs[number] == ABSENT, ABSENT)
+            return function(vocabulary, logits, *theirs)
+
+        return self._spread(self._logits.map(on_shared_tokens, others))
 
     def frozen_logits(self) -> FrozenLogits:
         """For a second model: its logits, for `map_logits`, at the cost of one vector a token."""

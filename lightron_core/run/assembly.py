@@ -21,17 +21,48 @@ def assemble(
     device: torch.device,
     store: dist.Store | None = None,
     stack: Stack | None = None,
+    is_resumed: bool = False,
 ) -> Trainer[Model]:
     stack = stack or Stack(config.plugins)
     optimizer = OPTIMIZERS.make(config.optimizer, f"optimizer {config.optimizer.name}")
     model, warnings = build_model(config, source, device, stack)
     model.objective = make_objective(config)
-    trainer = Trainer(config, stack, model, optimizer, device, store)
+    if (second := model.objective.second_model) and second.name is None:
+        warnings += _switch_off_dropout(model)
+    trainer = Trainer(config, stack, model, optimizer, device, store, is_resumed)
     if not any(entry.trainable for entry in trainer.ctx.ledger):
         raise LightronError("model.frozen: it leaves no parameter to train.")
     for key in ("betas", "eps"):
         is_set = getattr(config.training, key) != TrainingOptions.model_fields[key].default
         if is_set and not optimizer.reads_betas:
             warnings.append(f"training.{key} has no effect on {optimizer.name}")
-    trainer.ctx.warnings += warnings
+    trainer.ctx.warnings += warnings + _frozen_new_tokens(trainer, source)
     return trainer
+
+
+def _switch_off_dropout(model: Model) -> list[str]:
+    """The reference has none, so with it the two would differ by noise from the first step on."""
+    rates = [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if ("drop" in name or (name == "p" and "Dropout" in type(module).__name__))
+        if isinstance(value, float) and value
+    ]
+    for module, name in rates:
+        setattr(module, name, 0.0)
+    if not rates:
+        return []
+    return [f"the model's dropout is off, as {model.objective.name} compares it with a reference"]
+
+
+def _frozen_new_tokens(trainer: Trainer[Model], source: ModelSource) -> list[str]:
+    ends = [entry for entry in trainer.ctx.ledger if entry.dims == ("vocab", entry.dims[-1])]
+    ends = [entry for entry in ends if not entry.declaration.added]
+    frozen = [entry.name for entry in ends if not entry.trainable]
+    if not frozen or not (source.options.new_tokens or source.has_grown):
+        return []
+    return [
+        f"the new tokens' rows of {' and '.join(frozen)} are frozen, so they keep their first "
+        "values. Name these in lora's `full`, or leave them out of model.frozen"
+    ]

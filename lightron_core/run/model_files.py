@@ -41,6 +41,8 @@ def model_files(
             stops = stops[:1] if renderer.quirks.closes_turns else stops
             _stop_at(generation, tokenizer.full.convert_tokens_to_ids(list(filter(None, stops))))
         files = _tokenizer_files(tokenizer, chat.template)
+    if source.folder:  # a tower is carried through, and AutoProcessor needs these to feed it
+        files |= {f.name: f.read_bytes() for f in source.folder.glob("*processor_config.json")}
     if source.options.trust_remote_code and source.folder:
         files |= {file.name: file.read_bytes() for file in source.folder.glob("*.py")}
     return files | {"config.json": as_json(config), "generation_config.json": as_json(generation)}

@@ -14,6 +14,7 @@ from lightron_core.errors import LightronError
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.base import Model
 from lightron_core.run.assembly import assemble
+from lightron_core.run.resuming import newest_manifest
 
 
 @contextmanager
@@ -37,7 +38,9 @@ def pretend_rank(rank: int, ranks: int) -> Iterator[None]:
 def dry_run(config: Config, source: ModelSource, ranks: int) -> Trainer[Model]:
     """The first rank's trainer, still on the meta device."""
     with pretend_rank(0, ranks):
-        return assemble(config, source, torch.device("cpu"))
+        return assemble(
+            config, source, torch.device("cpu"), is_resumed=bool(newest_manifest(config))
+        )
 
 
 def default_ranks(config: Config) -> int:

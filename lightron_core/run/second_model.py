@@ -1,10 +1,13 @@
 """An objective's frozen second model: a reference or a teacher, under the run's own stack."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch.distributed as dist
 
 from lightron_core.checkpoint.folder import checkpoint_in
+from lightron_core.checkpoint.state import REFERENCE
+from lightron_core.checkpoint.storage import Reader
 from lightron_core.config.schema import ModelOptions
 from lightron_core.engine.plugin import Plugin
 from lightron_core.engine.stack import Stack, changes_model
@@ -23,28 +26,50 @@ def resolve_second(
     trainer: Trainer[Model], source: ModelSource, stand_in: ModelOptions | None = None
 ) -> ModelSource | None:
     """The second model's source, if it needs weights of its own. `stand_in` replaces a teacher."""
-    objective, ctx = trainer.model.objective, trainer.ctx
+    objective = trainer.model.objective
     if (wanted := objective.second_model) is None:
         return None
     if wanted.name is None:
-        only_adds = all(entry.declaration.added for entry in ctx.ledger if entry.trainable)
-        earlier = source.options.name and checkpoint_in(as_path(source.options.name))
-        has_trained_adapters = earlier and earlier.manifest["identity"]["plugins"]
-        return None if only_adds and ctx.without_adapters and not has_trained_adapters else source
+        return None if _is_own_reference(trainer, source) else source
     try:
         teacher = resolve_model(stand_in or ModelOptions(name=wanted.name), source.hub)
     except LightronError as error:
         raise objective.error(f"{wanted.name}: {error}") from None
-    if teacher.vocab_size != source.vocab_size:
-        raise objective.error(
-            f"{wanted.name} has a vocabulary of {teacher.vocab_size:,} tokens, and the model one "
-            f"of {source.vocab_size:,}. They must be the same."
-        )
     if moved := _moved_tokens(teacher.tokenizer, source.tokenizer):
         raise objective.error(
             f"{wanted.name} has another vocabulary than the model: {min(moved)!r} has another id."
         )
-    return teacher
+    if teacher.vocab_size == source.vocab_size:
+        return teacher
+    tokenizers = [each.tokenizer for each in (teacher, source) if each.tokenizer]
+    sizes = [each.text_size for each in tokenizers if each.folder]
+    shared = min(teacher.vocab_size, source.vocab_size)
+    if len(sizes) < 2 or max(sizes) > shared:
+        raise objective.error(
+            f"{wanted.name} has a vocabulary of {teacher.vocab_size:,} tokens, and the model one "
+            f"of {source.vocab_size:,}. They may differ only in padding past their tokenizers."
+        )
+    # With the student's number of rows, the two are cut alike under any stack.
+    size = {"vocab_size": source.vocab_size}
+    options = ModelOptions(
+        name=wanted.name, config={"text_config": size} if teacher.is_wrapper else size
+    )
+    return replace(resolve_model(options, source.hub), real_vocab=shared)
+
+
+def _is_own_reference(trainer: Trainer[Model], source: ModelSource) -> bool:
+    """Whether the trained model, without its adapters, is still the one that the run began with."""
+    ctx = trainer.ctx
+    only_adds = all(entry.declaration.added for entry in ctx.ledger if entry.trainable)
+    if not (only_adds and ctx.without_adapters) or source.options.router_bias_rate:
+        return False
+    if not (earlier := source.options.name and checkpoint_in(as_path(source.options.name))):
+        return True
+    if (
+        source.options.name != ctx.config.model.name
+    ):  # its base has gone, and this is the run itself
+        return not any(key.startswith(REFERENCE) for key in Reader(earlier, checked=False).shapes)
+    return not earlier.manifest["identity"]["plugins"]
 
 
 def _moved_tokens(first: Tokenizer | None, second: Tokenizer | None) -> list[str]:
@@ -76,7 +101,7 @@ def attach_second(
         try:
             model = build_model(config, source, ctx.device, stack)[0]
             own_store = dist.PrefixStore("second", store) if store else None
-            second = Trainer(config, stack, model, None, ctx.device, own_store)
+            second = Trainer(config, stack, model, None, ctx.device, own_store, ctx.is_resumed)
         except LightronError as error:
             raise objective.error(f"its second model: {error}") from None
         second.ctx._watched = ctx

@@ -4,8 +4,8 @@ Latent attention makes all heads' keys and values from one narrow vector a token
 each query and key is rotated by RoPE, and that part of the key is the same for all heads.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -120,6 +120,7 @@ _TEST_LATENT = TEST_ROUTING | _SMALL_LATENT | _TEST_HEADS
 class DeepSeekV3(Glm4Moe):
     """DeepSeek-V3 and R1, and Kimi K2."""
 
+    other_types: ClassVar[Collection[str]] = ("kimi_k2",)
     test_config = _TEST_LATENT | {
         "first_k_dense_replace": 1,
         "attention_bias": True,
@@ -168,6 +169,7 @@ class DeepSeekV3(Glm4Moe):
 class Glm4MoeLite(DeepSeekV3):
     """GLM-4.7-Flash."""
 
+    other_types = ()
     test_config = _TEST_LATENT | {
         "v_head_dim": 20,
         "rope_interleave": False,

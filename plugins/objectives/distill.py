@@ -14,7 +14,7 @@ from lightron_core import Objective, Options, Prediction, SecondModel, Terms, Vo
 
 class DistillOptions(Options):
     teacher: str
-    """As `model.name`: a model of one of Lightron's families, with the same vocabulary."""
+    """As `model.name`: a model of one of Lightron's families, with the same tokens."""
     temperature: PositiveFloat = 1.0
     """Both models' logits are divided by it, and the divergence is multiplied by its square."""
     divergence: Literal["forward", "reverse"] = "forward"
