@@ -24,3 +24,5 @@ class Export:
     weights_name: str = "model"
     renamed: dict[str, str | None] = field(default_factory=dict)
     """transformers' name where it differs; None for a tensor that is a part of one of its."""
+    moved: list[str] = field(default_factory=list)
+    """Tensors that changed in the run without a gradient, such as a router's bias."""

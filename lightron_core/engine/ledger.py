@@ -50,7 +50,7 @@ class Entry:
     enclosing: tuple[nn.Module, ...] = ()
     """The modules round it, from the inside out; also if another stage holds them."""
     first_values: Callable[[Box], Tensor] | None = None
-    """Set it to read a new run's values from somewhere of your own."""
+    """Set it to read a new run's values from somewhere of your own, in place of `tensor`'s."""
     _summed_apart: set[Axis] = field(default_factory=set, init=False)
     """Axes along which copies had their gradients summed in different groups."""
 

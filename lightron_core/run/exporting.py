@@ -1,6 +1,7 @@
 """Writes a checkpoint as a transformers folder, holding one tensor at a time."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +11,13 @@ from typing import Any
 
 import torch
 
-from lightron_core.checkpoint.folder import Checkpoint, reading_checkpoint
+from lightron_core.checkpoint.folder import Checkpoint, checkpoint_in, reading_checkpoint
 from lightron_core.checkpoint.linked import as_stored
 from lightron_core.checkpoint.older_readers import for_older_readers
 from lightron_core.checkpoint.origin import Origin
 from lightron_core.checkpoint.storage import WEIGHTS, Reader
 from lightron_core.checkpoint.tensor_files import TypedTensor, write_safetensors
-from lightron_core.config.schema import PluginChoice
+from lightron_core.config.schema import ModelOptions, PluginChoice
 from lightron_core.engine.exports import Export, LazyTensor
 from lightron_core.engine.stack import Stack
 from lightron_core.errors import LightronError, counted, suggest
@@ -24,12 +25,15 @@ from lightron_core.loading.converted import unconverted
 from lightron_core.model.family import FAMILIES
 from lightron_core.model.naming import Link
 from lightron_core.model.precision import at_least_fp32
-from lightron_core.remote import is_url
+from lightron_core.remote import as_path, is_url
 from lightron_core.textfile import as_json
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _SHARD_BYTES = 5 * 10**9
 _UNFINISHED = ".unfinished"
+_BASE = "base"
+_ROUTER_BIASES = "score_bias", "correction_bias", "expert_bias"  # their last digits choose experts
+_ONLY_FOR_TRAINING = re.compile("drop|loss|use_cache|initializer|quantization_config|text_config")
 
 
 def export_run(
@@ -54,15 +58,33 @@ def export_run(
             raise LightronError(
                 f"{run} is no run folder with checkpoints. Give a config's output_dir."
             )
-        export = _gather(checkpoint, adapter_only, trusted)
-        return _write(checkpoint, export, target, dtype)
+        export = _gather(checkpoint, adapter_only)
+        notes = [f"Exported step {checkpoint.manifest['step']} to {target}."]
+        base = None
+        if adapter_only and (reasons := _unlike_its_base(checkpoint)):
+            export.base_model = str((target / _BASE).resolve())
+            base = _without_additions(checkpoint)
+            notes.append(
+                f"warning: the adapter needs a base of its own, since {' and '.join(reasons)}. "
+                f"It is in {target / _BASE}."
+            )
+        if adapter_only:
+            _check_that_peft_has_all(checkpoint)
+        for plugin in Stack(_editors(checkpoint, trusted)).plugins:
+            plugin.edit_export(export)
+        if adapter_only and export.weights_name == "model":
+            raise LightronError(f"--adapter: {checkpoint.path} was not trained with adapters.")
+        with _filling(target) as folder:
+            if base:
+                _write(checkpoint, base, folder / _BASE, dtype)
+            return notes + _write(checkpoint, export, folder, dtype)
 
 
 def _is_empty(folder: Path) -> bool:
     return all(entry.name in ("lost+found", _UNFINISHED) for entry in folder.iterdir())
 
 
-def _gather(checkpoint: Checkpoint, adapter_only: bool, trusted: Sequence[str]) -> Export:
+def _gather(checkpoint: Checkpoint, adapter_only: bool) -> Export:
     reader = Reader(checkpoint, checked=True)
     manifest = checkpoint.manifest
 
@@ -80,10 +102,39 @@ def _gather(checkpoint: Checkpoint, adapter_only: bool, trusted: Sequence[str]) 
     files = {name.removeprefix("model/"): (checkpoint.path / name).read_bytes() for name in names}
     export = Export(tensors, files, adapter_only, manifest["config"]["model"]["name"])
     export.renamed = manifest.get("renamed", {})
-    for plugin in Stack(_editors(checkpoint, trusted)).plugins:
-        plugin.edit_export(export)
-    if adapter_only and export.weights_name == "model":
-        raise LightronError(f"--adapter: {checkpoint.path} was not trained with adapters.")
+    if manifest["config"]["model"].get("router_bias_rate"):
+        biases = (name for name in tensors if name.endswith(".score_bias"))
+        export.moved = [name for name in biases if name not in manifest["added"]]
+    return export
+
+
+def _check_that_peft_has_all(checkpoint: Checkpoint) -> None:
+    if biases := [name for name in checkpoint.manifest["added"] if name.endswith(".score_bias")]:
+        raise LightronError(
+            f"--adapter: the run trained the router's bias {biases[0]}, for which transformers has "
+            "no place. Export the merged model, which keeps it in a file of its own."
+        )
+
+
+def _unlike_its_base(checkpoint: Checkpoint) -> list[str]:
+    """Why an adapter would compute something else on the model that `model.name` gives peft."""
+    manifest = checkpoint.manifest
+    options = ModelOptions.model_validate(manifest["config"]["model"])
+    if not options.pretrained:
+        return ["the run began from random weights"]
+    reasons = list(manifest.get("base_changes", ()))
+    if "base_changes" not in manifest and checkpoint_in(as_path(str(options.name))):
+        reasons.append(f"{options.name} is a run, which peft cannot load")
+    keys = [*options.config, *options.config.get("text_config", ())]
+    if changed := [key for key in keys if not _ONLY_FOR_TRAINING.search(key)]:
+        reasons.append(f"model.config sets {', '.join(changed)}")
+    return reasons
+
+
+def _without_additions(checkpoint: Checkpoint) -> Export:
+    export = _gather(checkpoint, adapter_only=False)
+    for name in checkpoint.manifest["added"]:
+        export.tensors.pop(name, None)
     return export
 
 
@@ -101,10 +152,11 @@ def _editors(checkpoint: Checkpoint, trusted: Sequence[str]) -> list[PluginChoic
     return choices
 
 
-def _write(checkpoint: Checkpoint, export: Export, target: Path, dtype: str) -> list[str]:
+def _write(checkpoint: Checkpoint, export: Export, folder: Path, dtype: str) -> list[str]:
+    """Returns warnings."""
     manifest = checkpoint.manifest
     origin = Origin.of(checkpoint)
-    notes = [f"Exported step {manifest['step']} to {target}."]
+    notes = []
     added = {n: export.tensors.pop(n) for n in manifest["added"] if n in export.tensors}
     if added:
         notes.append(
@@ -122,13 +174,12 @@ def _write(checkpoint: Checkpoint, export: Export, target: Path, dtype: str) -> 
             tensors = unconverted(tensors, checkpoint.model_folder)
         tensors |= origin.carried if origin else {}
 
-    with _filling(target) as folder:
-        for name, content in for_older_readers(export.files).items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
-        _write_shards(folder, export.weights_name, _typed(tensors, dtype))
-        if added:
-            write_safetensors(folder / "lightron_extras.safetensors", _typed(added, dtype))
+    for name, content in for_older_readers(export.files).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    _write_shards(folder, export.weights_name, _typed(tensors, dtype, origin))
+    if added:
+        write_safetensors(folder / "lightron_extras.safetensors", _typed(added, dtype, origin))
     return notes
 
 
@@ -142,13 +193,20 @@ def _first_links(config: dict[str, Any], tensors: dict[str, LazyTensor]) -> list
     return next(naming.forms({name: tensor.shape for name, tensor in tensors.items()}))
 
 
-def _typed(tensors: dict[str, LazyTensor], dtype: str) -> dict[str, TypedTensor]:
-    def convert(tensor: LazyTensor) -> TypedTensor:
+def _typed(
+    tensors: dict[str, LazyTensor], dtype: str, origin: Origin | None
+) -> dict[str, TypedTensor]:
+    wanted, exact = getattr(torch, dtype), set(origin.in_fp32 if origin else ())
+
+    def convert(name: str, tensor: LazyTensor) -> TypedTensor:
         if isinstance(tensor, TypedTensor) and not tensor.dtype.is_floating_point:
             return tensor
-        return TypedTensor(tensor.shape, tensor.load, getattr(torch, dtype))
+        stays_exact = name in exact or name.endswith(_ROUTER_BIASES)
+        return TypedTensor(
+            tensor.shape, tensor.load, at_least_fp32(wanted) if stays_exact else wanted
+        )
 
-    return {name: convert(tensor) for name, tensor in tensors.items()}
+    return {name: convert(name, tensor) for name, tensor in tensors.items()}
 
 
 @contextmanager

@@ -4,7 +4,8 @@ A is [rank, inputs] and B is [outputs, rank], which starts at zero. Their outer 
 same names as W's, so plugins that cut W cut them alike, and know nothing of adapters. Each expert
 has its own A and B.
 
-adapters.py adds them to modules, and peft_files.py reads and writes them in peft's format.
+adapters.py adds them to modules, peft_files.py writes them in peft's format, and
+peft_start.py reads that.
 """
 
 import json
@@ -34,7 +35,8 @@ from lightron_core import (
     suggest,
 )
 from lightron_plugins.lora.adapters import Adapters, is_linear
-from lightron_plugins.lora.peft_files import read_adapter, write_adapter
+from lightron_plugins.lora.peft_files import write_adapter
+from lightron_plugins.lora.peft_start import read_adapter
 
 _EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj")
 
@@ -80,10 +82,10 @@ class Lora(Plugin):
             if path in chosen:
                 adapters.add(path, module)
         ctx.ledger.add_new()
-        if options.start:
-            read_adapter(self, ctx, model, options.start.expanduser())
-        else:
+        if not options.start:
             ctx.without_adapters = adapters.switched_off
+        elif not ctx.is_resumed:
+            read_adapter(self, ctx, model, options.start.expanduser())
 
     def _trained_in_full(self, ctx: Context, pattern: str) -> list[str]:
         names = [entry.name for entry in ctx.ledger if isinstance(entry.parameter, nn.Parameter)]

@@ -1,20 +1,21 @@
-"""Adapters in peft's format. It has no place for those of experts, or of a part of a matrix."""
+"""Adapters in peft's format. It has no place for those of experts, or of a part of a matrix.
+
+Beside the adapters, a folder may hold any of the model's own tensors, which replace the base's.
+Those of an adapted module stand under `base_layer`, and whole modules are `modules_to_save`.
+"""
 
 import json
-from functools import partial
-from pathlib import Path
+import re
 
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from lightron_core import Export, LazyTensor, Plugin, name_matches
 
-from lightron_core import Box, Context, Export, LazyTensor, Model, Plugin, name_matches
-
-_PREFIX = "base_model.model."
-_OTHER_METHODS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "lora_bias")
+PREFIX = "base_model.model."
+EMBEDDING = re.compile(r".*\b(embed_tokens|wte|word_embeddings|embed_in|embeddings?)\.weight")
+_ROUTER = re.compile(r".*\.(gate|router)")  # transformers' are no linear layers
 
 
-def _peft_key(plugin: Plugin, name: str, renamed: dict[str, str | None]) -> str:
-    """`renamed` has transformers' names where they differ."""
+def peft_name(plugin: Plugin, name: str, renamed: dict[str, str | None]) -> str:
+    """transformers' name of a tensor or an adapter. `renamed` has those that differ from ours."""
     module, _, own = name.replace("transposed_lora", "lora").partition(".lora_")
     base = f"{module}.weight" if own else name
     if not (theirs := renamed.get(base, base)) or "_lora_" in base:
@@ -22,18 +23,45 @@ def _peft_key(plugin: Plugin, name: str, renamed: dict[str, str | None]) -> str:
             f"peft has no place for {name}, since transformers joins that matrix with others. "
             "Export the merged model."
         )
-    return _PREFIX + (f"{theirs.removesuffix('.weight')}.lora_{own}" if own else theirs)
+    return f"{theirs.removesuffix('.weight')}.lora_{own}" if own else theirs
+
+
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def write_adapter(plugin: Plugin, export: Export, adapters: dict[str, LazyTensor]) -> None:
-    options = plugin.options
-    full = {
-        n: t for n, t in export.tensors.items() if any(name_matches(n, p) for p in options.full)
-    }
-    keys = {name: _peft_key(plugin, name, export.renamed) for name in adapters | full}
+    options, model = plugin.options, json.loads(export.files["config.json"])
+    tensors = {peft_name(plugin, name, export.renamed): each for name, each in adapters.items()}
+    targets = {module_of(module_of(name)) for name in tensors}
+    _check_targets(plugin, targets, model)
 
-    def modules(names: dict[str, LazyTensor], words: int) -> list[str]:
-        return sorted({keys[n].removeprefix(_PREFIX).rsplit(".", words)[0] for n in names})
+    changed = {
+        peft_name(plugin, name, export.renamed): tensor
+        for name, tensor in export.tensors.items()
+        if name in export.moved or any(name_matches(name, each) for each in options.full)
+    }
+    unchanged = {export.renamed.get(name) or name for name in export.tensors} - set(changed)
+    is_tied = not any(
+        name.endswith(("lm_head.weight", "embed_out.weight")) for name in export.tensors
+    )
+    for name in [name for name in changed if is_tied and EMBEDDING.fullmatch(name)]:
+        if "lm_head" in targets:
+            raise plugin.error(
+                "peft cannot adapt a head that is tied to an embedding in `full`. Export the "
+                "merged model."
+            )
+        changed["lm_head.weight"] = changed[name]  # peft replaces only the modules that it is told
+    partly = [*unchanged, *(f"{target}.lora" for target in targets)]
+    whole = {
+        module
+        for module in map(module_of, changed)
+        if not any(name.startswith(f"{module}.") for name in partly)
+    }
+    whole = {each for each in whole if not any(each.startswith(f"{other}.") for other in whole)}
+    for name, tensor in changed.items():
+        module, _, own = name.rpartition(".")
+        tensors[f"{module}.base_layer.{own}" if module in targets else name] = tensor
 
     config = {
         "peft_type": "LORA",
@@ -42,46 +70,19 @@ def write_adapter(plugin: Plugin, export: Export, adapters: dict[str, LazyTensor
         "r": options.rank,
         "lora_alpha": options.alpha,
         "lora_dropout": options.dropout,
-        "target_modules": modules(adapters, 2),
-        "modules_to_save": modules(full, 1) or None,
+        "target_modules": sorted(targets),
+        "modules_to_save": sorted(whole) or None,
+        "bias": "all" if any(name.endswith(".base_layer.bias") for name in tensors) else "none",
         "fan_in_fan_out": any("transposed_lora" in name for name in adapters),
     }
-    export.tensors = {keys[name]: tensor for name, tensor in (adapters | full).items()}
+    export.tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
     export.weights_name = "adapter_model"
     export.files["adapter_config.json"] = json.dumps(config, indent=2).encode()
 
 
-def read_adapter(plugin: Plugin, ctx: Context, model: Model, folder: Path) -> None:
-    """Have each rank read its own part of every trained parameter that the folder has."""
-    file = folder / "adapter_model.safetensors"
-    options = plugin.options
-    try:
-        config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8-sig"))
-        with safe_open(file, "pt") as stored:
-            shapes = {key: tuple(stored.get_slice(key).get_shape()) for key in list(stored.keys())}
-    except (OSError, ValueError, SafetensorError) as error:
-        raise plugin.error(f"start: {folder} is no peft folder: {error}") from None
-    if key := next(filter(config.get, _OTHER_METHODS), None):
-        raise plugin.error(f"start: {folder} sets {key}, which is not plain LoRA.")
-    if (theirs := (config.get("r"), config.get("lora_alpha"))) != (options.rank, options.alpha):
-        raise plugin.error("start: set `rank: {}, alpha: {}`, as {} has.".format(*theirs, folder))
-
-    renamed = model.naming.renamed({e.name: e.shape for e in ctx.ledger}) if model.naming else {}
-    targets = config.get("target_modules")
-    full = config.get("modules_to_save")
-    advice = f"Its targets are {targets}, and it trains {full or 'nothing'} in full."
-    for entry in (entry for entry in ctx.ledger if entry.trainable):
-        key = _peft_key(plugin, entry.name, renamed)
-        if (shape := shapes.pop(key, None)) == entry.shape:
-            entry.first_values = partial(_read_box, file, key)
-        elif shape or entry.declaration.added:
-            raise plugin.error(
-                f"start: {folder} has no {key} of shape {list(entry.shape)}. {advice}"
-            )
-    if unused := [key for key in shapes if ".base_layer." not in key]:
-        raise plugin.error(f"start: {unused[0]} would be lost. {advice}")
-
-
-def _read_box(file: Path, key: str, box: Box) -> Tensor:
-    with safe_open(file, "pt") as stored:
-        return stored.get_slice(key)[box.slices]
+def _check_targets(plugin: Plugin, targets: set[str], model: dict[str, object]) -> None:
+    refused = [target for target in targets if _ROUTER.fullmatch(target)]
+    if model.get("model_type") == "nemotron_h":  # its fused kernel would pass the adapter by
+        refused += [target for target in targets if target.endswith(".out_proj")]
+    if refused:
+        raise plugin.error(f"peft cannot adapt {min(refused)}. Export the merged model.")
