@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,21 @@ import yaml
 
 from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, reading_checkpoint
 from lightron_core.checkpoint.places import MANIFEST, link_or_copy, sync
+from lightron_core.config import Config
 from lightron_core.config.loading import to_config
 from lightron_core.config.yaml_reader import Document
+from lightron_core.data.corpus import Corpus
+from lightron_core.engine.stack import Stack, changes_model
 from lightron_core.errors import LightronError
+from lightron_core.loading.hub import Hub
+from lightron_core.loading.source import ModelSource
+from lightron_core.loading.weights import FirstWeights
 from lightron_core.remote import is_url
 from lightron_core.report.metrics import as_line, read_metrics
+from lightron_core.run import identity
+from lightron_core.run.preflight import dry_run
+from lightron_core.run.resuming import check_same_run, resolve_run_model
+from lightron_core.run.second_model import resolve_second
 
 CONFIG = "config.yaml"
 
@@ -26,10 +37,11 @@ def branch(source: Path, target: Path, overrides: Sequence[str] = ()) -> int:
         if not checkpoint:
             raise LightronError(f"{source} is no checkpoint, and no run folder with checkpoints.")
         step = checkpoint.manifest["step"]
-        values = checkpoint.manifest["config"]
+        values = deepcopy(checkpoint.manifest["config"])  # overrides change it in place
         config = to_config(Document(values | {"output_dir": str(target)}), str(source), overrides)
         if str(config.output_dir) != str(target):
             raise LightronError(f"command line: output_dir: a branch's is its folder, {target}.")
+        _check_that_it_resumes(checkpoint, config)
         is_in_run = checkpoint.path.parent.name == "checkpoints"
         lines = read_metrics(checkpoint.path.parent.parent) if is_in_run else []
         metrics = "".join(as_line(line) for line in lines if line.get("step", 0) <= step)
@@ -43,6 +55,47 @@ def branch(source: Path, target: Path, overrides: Sequence[str] = ()) -> int:
         except OSError as error:
             raise LightronError(f"{target} cannot be written: {error.strerror}.") from None
     return int(step)
+
+
+def _check_that_it_resumes(checkpoint: Checkpoint, config: Config) -> None:
+    """As `train` will. The model and the data are opened only if their keys have changed."""
+    manifest = checkpoint.manifest
+    before = to_config(Document(manifest["config"]), str(checkpoint.path), ())
+    if unfrozen := sorted(set(before.model.frozen) - set(config.model.frozen)):
+        raise LightronError(
+            f"model.frozen: {unfrozen[0]!r} has no optimizer state in {checkpoint.path}. To train "
+            f"it, start a new run with `model.name: {checkpoint.path}`."
+        )
+    now = {"teacher_config": None, "phases": {}} | manifest["identity"]
+    now |= identity.of_method(config, Stack(config.plugins))
+    changed = {key for key in Config.model_fields if getattr(before, key) != getattr(config, key)}
+    data = None
+    if changed & {"model", "objective", "dataset", "eval", "phases"}:
+        # The checkpoint stands in for the run, whose own copy serves if the model has gone.
+        run = config.changed(output_dir=before.output_dir)
+        source = resolve_run_model(run, Hub(manifest.get("commits")))
+        if changed & {"dataset", "eval", "phases"} and config.dataset.is_given:
+            now |= identity.of_data(data := Corpus(config, source).facts)
+        if changed & {"model", "objective"}:
+            now |= _models_identity(run, source)
+    try:
+        check_same_run(checkpoint, config, now, data, warn=lambda _: None)
+    except LightronError as error:
+        cause = str(error).partition("\n")[2].replace(str(config.output_dir), str(checkpoint.path))
+        raise LightronError(
+            f"this branch could not go on from {checkpoint.path}:\n{cause}"
+        ) from None
+
+
+def _models_identity(config: Config, source: ModelSource) -> identity.Identity:
+    alone = config.changed(plugins=Stack(config.plugins).choices(changes_model), mesh_order=None)
+    trainer = dry_run(alone, source, 1)
+    other, teacher = resolve_second(trainer, source), None
+    if other and other is not source:
+        second = dry_run(alone.changed(plugins=[]), other, 1)
+        teacher = FirstWeights(other, second.model, second.ctx)
+    own = FirstWeights(source, trainer.model, trainer.ctx)
+    return identity.of_model(own) | identity.of_teacher(teacher)
 
 
 def _copy(checkpoint: Checkpoint, folder: CheckpointFolder) -> None:

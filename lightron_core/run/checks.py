@@ -15,7 +15,7 @@ from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
 from lightron_core.model.base import Model
 from lightron_core.remote import is_url
-from lightron_core.run.resuming import differences
+from lightron_core.run.identity import differences
 from lightron_core.run.world import World
 from lightron_core.version import __version__
 

@@ -1,7 +1,7 @@
 """Chooses the checkpoint to resume from, and refuses one that belongs to a different run."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,29 +9,27 @@ from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, Damage
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.config import Config
 from lightron_core.config.training import TrainingOptions
+from lightron_core.data.opening import CorpusFacts
 from lightron_core.engine.rates import learning_rate
 from lightron_core.errors import LightronError
 from lightron_core.loading.hub import Hub
 from lightron_core.loading.source import ModelSource, resolve_model
+from lightron_core.run.identity import Identity, changes_since, differences
 from lightron_core.run.world import World
 
-TOKEN_RULES = 2
+TOKEN_RULES = 3
 """Counts the changes in how records become tokens. Release 0.1 had the first rules."""
 
+BAD_RECORD = ".stopped-at-bad-record"
+"""A file in `output_dir` with a step. A resume up to it accepts that a stream has been mended."""
+
+_SCHEDULE = "lr_schedule", "warmup_steps", "final_lr_ratio", "decay_fraction"
 _TUNABLE = (
-    *("learning_rate", "lr_schedule", "warmup_steps", "final_lr_ratio", "decay_fraction"),
+    *("learning_rate", *_SCHEDULE),
     *("betas", "eps", "weight_decay", "max_grad_norm", "precision"),
     *("parameter_groups", "skip_spikes"),
 )
 _CONFIG_KEYS = {"dataset.holdout": "eval.holdout"}
-
-
-def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from differences(old.get(key), new.get(key), f"{path}.{key}".lstrip("."))
-    elif old != new:
-        yield path, old, new
 
 
 def _has_same_section(checkpoint: Checkpoint, config: Config, name: str) -> bool:
@@ -71,7 +69,7 @@ def find_checkpoint(
     world: World,
     config: Config,
     identity: dict[str, Any],
-    revised: list[bool],
+    data: CorpusFacts | None,
     warn: Callable[[str], None],
     tidy: bool,
 ) -> Reader | None:
@@ -85,7 +83,7 @@ def find_checkpoint(
         if fault := next(filter(None, world.gather(own_fault)), None):
             damaged[checkpoint] = fault
             continue
-        _check_same_run(checkpoint, config, identity, revised, warn)
+        check_same_run(checkpoint, config, identity, data, warn)
         _warn_of_other_updates(checkpoint, config, warn)
         for other, fault in damaged.items():
             if tidy and world.rank == 0:
@@ -112,38 +110,31 @@ def _fault(checkpoint: Checkpoint, world: World) -> str | None:
     return None
 
 
-def _check_same_run(
+def check_same_run(
     checkpoint: Checkpoint,
     config: Config,
-    identity: dict[str, Any],
-    revised: list[bool],
+    identity: Identity,
+    data: CorpusFacts | None,
     warn: Callable[[str], None],
 ) -> None:
     manifest = checkpoint.manifest
-    defaults = {kind: Config.model_fields[kind].default.name for kind in ("objective", "optimizer")}
-    stored = defaults | manifest["identity"]
-    if not (stored["dataset"] and identity["dataset"]):  # a program passed one side's examples
-        stored |= {key: identity[key] for key in ("dataset", "training", "phases")}
-    stored, identity = _up_to(manifest["step"], stored), _up_to(manifest["step"], identity)
-    changes = {
-        path: f"  {_CONFIG_KEYS.get(path, path)}: was {old!r:.100}, is now {new!r:.100}"
-        for path, old, new in differences(stored, _known_to(stored, identity))
-    }
+    changes = changes_since(manifest, identity)
     if "model.first_weights" in changes and _has_same_section(checkpoint, config, "model"):
         del changes["model.first_weights"]
         warn(f"{config.model.name} no longer has this run's first weights; resuming needs none")
-    if "dataset.tokens" in changes and _only_corrected(checkpoint, config, identity, revised):
-        del changes["dataset.tokens"]
-        warn(
-            "this release corrects which tokens of this data are learned, so the rows differ from "
-            f"those of the steps up to {manifest['step']}. The run goes on with the corrected ones"
-        )
+    for path in [path for path in changes if path.endswith("dataset.tokens")]:
+        if data and (reason := _why_tokens_differ(checkpoint, config, data, *changes[path])):
+            del changes[path]
+            warn(reason)
     if changes:
         raise LightronError(
             "\n".join(
                 [
                     f"{config.output_dir} holds a different run, at step {manifest['step']}:",
-                    *changes.values(),
+                    *(
+                        f"  {_CONFIG_KEYS.get(path, path)}: was {old!r:.100}, is now {new!r:.100}"
+                        for path, (old, new) in changes.items()
+                    ),
                     "Undo the change to resume it, or choose a new output_dir. To change the data "
                     "or the batch from here on, add it to `phases`. To start a new run from these "
                     f"weights, set `model.name: {config.output_dir}`.",
@@ -152,44 +143,41 @@ def _check_same_run(
         )
 
 
-def _up_to(step: int, identity: dict[str, Any]) -> dict[str, Any]:
-    """`identity` without the phases that have not begun yet, since those may change."""
-    phases = identity.get("phases", {}).items()
-    return identity | {"phases": {f"from step {n}": each for n, each in phases if int(n) <= step}}
+def has_older_rules(manifest: dict[str, Any]) -> bool:
+    return bool(manifest.get("token_rules", 1) < TOKEN_RULES)
 
 
-def _known_to(stored: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any]:
-    """`identity` without what differs only because a library or a plugin has gained a key."""
-
-    def shared(old: Any, new: Any) -> Any:
-        if not (isinstance(old, dict) and isinstance(new, dict)):
-            return new
-        return {key: shared(value, new.get(key, value)) for key, value in old.items()}
-
-    model = identity["model"] | {
-        "config": shared(stored["model"]["config"], identity["model"]["config"])
-    }
-    plugins = {
-        name: shared(stored["plugins"].get(name), options)
-        for name, options in identity["plugins"].items()
-    }
-    return identity | {"model": model, "plugins": plugins}
-
-
-def _only_corrected(
-    checkpoint: Checkpoint, config: Config, identity: dict[str, Any], revised: list[bool]
-) -> bool:
-    """Whether newer rules, rather than other data, can explain why the tokens differ."""
-    before = checkpoint.manifest["identity"]["dataset"].get("tokens", [])
-    now = identity["dataset"]["tokens"]
-    if checkpoint.manifest.get("token_rules", 1) == TOKEN_RULES or len(before) != len(now):
-        return False
+def _why_tokens_differ(
+    checkpoint: Checkpoint, config: Config, data: CorpusFacts, before: Any, now: Any
+) -> str | None:
+    """A warning, if something other than new data explains the sources' hashes."""
+    manifest = checkpoint.manifest
+    if not before or not now or len(before) != len(now):
+        return None
+    changed = [(old, new) for old, new in zip(before, now, strict=True) if old != new]
     is_same_config = _has_same_section(checkpoint, config, "dataset")
     # A source's hash has eight digits each for the ids, the examples' ends and the labels.
-    return all(
-        old[:16] == new[:16] or (is_same_config and may_differ)
-        for old, new, may_differ in zip(before, now, revised, strict=True)
-    )
+    if has_older_rules(manifest) and all(
+        old[:16] == new[:16] or (is_same_config and new in data.revised) for old, new in changed
+    ):
+        return (
+            "this release corrects which tokens of this data are learned, so the rows differ from "
+            f"those of the steps up to {manifest['step']}. The run goes on with the corrected ones"
+        )
+    are_streams = all(new in data.streams for _, new in changed)
+    if is_same_config and are_streams and _stopped_at_bad_record(config, manifest["step"]):
+        return (
+            "the data has changed since the run stopped at a bad record, and is taken to be "
+            "mended. If it is shuffled, this epoch may repeat or leave out some records"
+        )
+    return None
+
+
+def _stopped_at_bad_record(config: Config, since: int) -> bool:
+    try:
+        return int((config.output_dir / BAD_RECORD).read_bytes()) >= since
+    except (OSError, ValueError):
+        return False
 
 
 def _warn_of_other_updates(
@@ -207,11 +195,11 @@ def _warn_of_other_updates(
         new = getattr(config, kind).model_dump()
         if (old := manifest["config"].get(kind, new)) != new:
             warn(f"{kind} was {old} and is {new} from here on")
-    step = manifest["step"]
-    total = manifest["config"]["training"].get("total_steps")
+    step, total = manifest["step"], manifest["config"]["training"].get("total_steps")
     if isinstance(total, int) and total != config.training.total_steps:
-        shorter = config.training.model_copy(update={"total_steps": total})
-        planned = learning_rate(shorter, min(step + 1, total))
+        schedule = {key: stored[key] for key in _SCHEDULE}
+        as_it_was = config.training.model_copy(update=schedule | {"total_steps": total})
+        planned = learning_rate(as_it_was, min(step + 1, total))
         if not math.isclose(planned, rate := learning_rate(config.training, step + 1)):
             warn(
                 f"training.total_steps was {total} and is {config.training.total_steps}, which "

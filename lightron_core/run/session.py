@@ -1,6 +1,5 @@
 """One rank, set up for a config: its model, its data, and its weights as of the last checkpoint."""
 
-import json
 import math
 from collections.abc import Callable
 from itertools import chain
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from lightron_core.batches import Row
 from lightron_core.checkpoint.frozen import FrozenPart, frozen_checksums
 from lightron_core.checkpoint.origin import Origin
-from lightron_core.checkpoint.state import frozen_keys, held_state, restore
+from lightron_core.checkpoint.state import REFERENCE, frozen_keys, held_state, restore
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.config import Config
 from lightron_core.config.phases import PhaseSchedule, in_steps
@@ -36,9 +35,11 @@ from lightron_core.run.choosing import (
     join_where_they_pay,
     with_precision,
 )
+from lightron_core.run.identity import Identity, of_data, of_method, of_model, of_teacher
 from lightron_core.run.resuming import (
     TOKEN_RULES,
     find_checkpoint,
+    has_older_rules,
     hub_of_run,
     newest_manifest,
     resolve_run_model,
@@ -47,16 +48,6 @@ from lightron_core.run.second_model import attach_second, resolve_second
 from lightron_core.run.world import World
 
 T = TypeVar("T")
-# Keys of transformers' config that do not change what is trained.
-_INCIDENTAL = {
-    "_name_or_path",
-    "transformers_version",
-    "dtype",
-    "architectures",
-    "use_cache",
-    "bos_token_id",
-    "eos_token_id",
-}
 
 
 class Session:
@@ -82,10 +73,13 @@ class Session:
 
         self._hub = hub_of_run(config)
         self.source = self._first_rank_first(lambda: resolve_run_model(config, self._hub))
-        settled = with_precision(world, config, device, newest_manifest(config))
+        newest = newest_manifest(config)
+        self.newest_step: int = newest.get("step", 0)
+        """Of the checkpoints that there were at the start."""
+        settled = with_precision(world, config, device, newest)
         self._precision = settled.training.precision
         self._auto_plugins = auto_plugins(config, stack.plugins)
-        self.trainer = assemble(settled, self.source, device, store, stack)
+        self.trainer = assemble(settled, self.source, device, store, stack, bool(newest))
         self.ctx = self.trainer.ctx
         check_model(self.trainer, device, world.local_size, row_length=1)
         self._prove_kernels()
@@ -100,6 +94,8 @@ class Session:
         self.origin = self._weights[self.trainer].origin
         self.notes = self._weights[self.trainer].notes
         self.frozen_part: FrozenPart | None = None
+        self.data_kinds: set[str] = set()
+        """`text` and `chat`, once the run has met them. They decide the files of its tokenizer."""
         self._corpus: Corpus | None = None
         self.data: CorpusFacts | None = None
         self.identity = self._identity()
@@ -158,30 +154,33 @@ class Session:
     def load_weights(self, tidy: bool) -> int:
         """From the newest checkpoint, whose step is returned, or else the first weights."""
         warn = self.console.warn
-        revised = self.data.revised if self.data else []
-        reader = find_checkpoint(self.world, self.config, self.identity, revised, warn, tidy)
+        reader = find_checkpoint(self.world, self.config, self.identity, self.data, warn, tidy)
         if reader is None:
             self._explain_fresh_start()
             self.start_afresh()
             return 0
+        manifest = reader.checkpoint.manifest
+        self.data_kinds |= set(manifest.get("data_kinds", ()))
         if self._corpus:
-            self._corpus.restore(reader.checkpoint.manifest.get("cursors", {}))
-            self._cursors[reader.checkpoint.manifest["step"]] = self._corpus.cursors()
-        before = reader.checkpoint.manifest.get("precision", self._precision)
+            self._corpus.resume(manifest, has_older_rules(manifest))
+            self._cursors[manifest["step"]] = self._corpus.cursors()
+        before = manifest.get("precision", self._precision)
         if self.config.training.precision == "auto" and before != self._precision:
             warn(f"the run was in {before}, and goes on in {self._precision} on this hardware")
-        self.identity["model"] = reader.checkpoint.manifest["identity"]["model"]
+        self.identity["model"] = manifest["identity"]["model"]
         self.origin = Origin.of(reader.checkpoint) or self.origin
         with self._long_task():
             for trainer, first_weights in self._weights.items():
                 trainer.allocate()
-                if trainer not in self.saved:
+                # Earlier releases kept no reference under `lora` with a router's bias.
+                has_reference = any(key.startswith(REFERENCE) for key in reader.shapes)
+                if trainer not in self.saved or (trainer.ctx.is_second_model and not has_reference):
                     first_weights.fill(self.config.training.seed)
                     continue
                 for note in restore(trainer, reader):
                     warn(note)
             self._find_frozen_part(reader)
-        return int(reader.checkpoint.manifest["step"])
+        return int(manifest["step"])
 
     def _find_frozen_part(self, reader: Reader) -> None:
         """Later checkpoints share this one's, unless the run now freezes other tensors."""
@@ -213,6 +212,8 @@ class Session:
             "commits": self._hub.commits,
             "precision": self._precision,
             "token_rules": TOKEN_RULES,
+            "data_kinds": sorted(self.data_kinds),
+            "streams": self._corpus.first_forms() if self._corpus else {},
             "export_editors": editors,
             **self.origin.for_manifest(),
             "renamed": naming.renamed({e.name: e.shape for e in self.ctx.ledger}) if naming else {},
@@ -261,26 +262,11 @@ class Session:
         assert self._corpus, "rows are dealt only to ranks that read data"
         return self._corpus
 
-    def _identity(self) -> dict[str, Any]:
-        """All that makes this run the run that it is."""
-        config = self.config
-        data = self._corpus.facts if self._corpus else self.data
-        model = {k: v for k, v in self.source.config.to_dict().items() if k not in _INCIDENTAL}
-        first_weights, *others = self._weights.items()
-        identity = {
-            "model": {
-                "config": model,
-                "first_weights": first_weights[1].fingerprint(),
-                "router_bias_rate": config.model.router_bias_rate,
-            },
-            "plugins": self.ctx.stack.model_changes(),
-            "objective": config.objective.name,
-            "optimizer": config.optimizer.name,
-            "teacher": next((w.fingerprint() for t, w in others if t not in self.saved), None),
-            "dataset": data.identity if data else {},
-            "phases": data.phases if data else {},
-            "training": config.training.model_dump(
-                include={"seed", "global_batch_size", "seq_length"}
-            ),
+    def _identity(self) -> Identity:
+        teacher = next((w for t, w in self._weights.items() if t not in self.saved), None)
+        return {
+            **of_model(self._weights[self.trainer]),
+            **of_teacher(teacher),
+            **of_data(self._corpus.facts if self._corpus else self.data),
+            **of_method(self.config, self.ctx.stack),
         }
-        return dict(json.loads(json.dumps(identity, default=str)))
