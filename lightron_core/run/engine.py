@@ -1,15 +1,12 @@
 """The Engine: a model under its stack, for a training loop of your own."""
 
-import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial, wraps
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from lightron_core.batches import Row
@@ -28,20 +25,38 @@ from lightron_core.engine.trainer import Totals
 from lightron_core.errors import LightronError
 from lightron_core.loading.weights import twin_names
 from lightron_core.model.naming import Link
+from lightron_core.model.objective import Objective
 from lightron_core.run.checks import check_room
 from lightron_core.run.figures import evaluation_figures, objective_figures, step_figures
+from lightron_core.run.joining import joined
 from lightron_core.run.model_files import model_files
+from lightron_core.run.resuming import BAD_RECORD
 from lightron_core.run.run_folder import RunFolder
 from lightron_core.run.saving import Saver
 from lightron_core.run.scoring import form_of, target_logprobs
 from lightron_core.run.session import Session
-from lightron_core.run.world import World, torchrun_store, world_of
+from lightron_core.run.world import World
 
 Examples = Sequence[Mapping[str, Any]]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class DataFailure(LightronError):
     """Some rank could not read its rows. All ranks raise it, before the step has begun."""
+
+
+def _watched(
+    method: Callable[Concatenate["Engine", P], T],
+) -> Callable[Concatenate["Engine", P], T]:
+    """Within a call, a rank that waits in vain hangs. Between calls the program takes its time."""
+
+    @wraps(method)
+    def call(engine: "Engine", /, *arguments: P.args, **named: P.kwargs) -> T:
+        with engine._world.watchdog.in_call():
+            return method(engine, *arguments, **named)
+
+    return call
 
 
 class Engine:
@@ -58,8 +73,10 @@ class Engine:
         self._open = ExitStack()
         self._pending: Step | None = None
         with ExitStack() as on_failure:
-            on_failure.push(self.__exit__)
-            self._world = world or self._join()
+            on_failure.push(self._open)
+            self._world = world or self._open.enter_context(
+                joined(config.training.device, config.training.hang_timeout)
+            )
             self.rank, self.size = self._world.rank, self._world.size
             with self._own_randomness():
                 self._session = Session(self._world, config)
@@ -67,25 +84,29 @@ class Engine:
                 self.step = self._saved = self._load()
                 """The number of steps taken."""
                 self.config = self._session.config  # with its length in steps
+            self._loaded = self.step
+            if not world:
+                self._world.watchdog.watch_calls(self._ctx)
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._has_failed = kind is not None
-        self._open.close()
+    def __exit__(self, kind: type[BaseException] | None, *error: Any) -> None:
+        self._open.__exit__(kind, *error or (None, None))
 
+    @_watched
     def logprobs(self, examples: Examples) -> list[Tensor]:
         """For each example, its targets' log-probabilities. A pair's chosen ones come first."""
-        rows = self._row_maker.rows(examples, form_of(self._trainer.model.objective, examples))
+        rows = self._rows(examples, form_of(self._trainer.model.objective, examples))
         with self._own_randomness():
             return target_logprobs(self._trainer, self._world, rows)
 
+    @_watched
     def forward_backward(self, examples: Examples) -> dict[str, Any]:
         """Add the gradient of the objective's mean over `examples`. Returns `loss` and `tokens`."""
         trainer = self._trainer
-        rows = self._row_maker.rows(examples, trainer.model.objective)
+        rows = self._rows(examples, trainer.model.objective)
         if not rows:
             raise LightronError("forward_backward: there are no examples.")
         parts = [[rows[index] for index in part] for part in trainer.deal(range(len(rows)))]
@@ -104,6 +125,7 @@ class Engine:
             trainer, step, totals
         )
 
+    @_watched
     def update(self) -> dict[str, Any]:
         """Clip the gradients and step. Returns `grad_norm`, `lr`, and whether it was `skipped`."""
         step, self._pending = self._pending, None
@@ -116,11 +138,13 @@ class Engine:
             "skipped": step.is_skipped,
         }
 
+    @_watched
     def train_step(self) -> dict[str, Any]:
         """One step on the config's own data. Returns its line of metrics.jsonl."""
         step, totals = self._train_step()
         return step_figures(self._trainer, step, totals)
 
+    @_watched
     def evaluate(self) -> dict[str, Any]:
         """The loss over the config's evaluation data, as a line of metrics.jsonl."""
         return self._evaluate(may_stop=False)
@@ -138,8 +162,11 @@ class Engine:
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         links: list[Link] = model.naming.state_dict(shapes) if model.naming else []
         for name, tensor in as_stored(tensors, links).items():
-            yield name, tensor.load().contiguous()
+            with self._world.watchdog.in_call():
+                whole = tensor.load().contiguous()
+            yield name, whole
 
+    @_watched
     def save(self) -> Path:
         """Write an ordinary checkpoint of the steps so far, and return its folder."""
         folder = CheckpointFolder(self.config.output_dir).path / f"step-{self.step}"
@@ -148,31 +175,17 @@ class Engine:
         self._saver.wait()
         return folder
 
-    def _join(self) -> World:
-        """The world of torchrun's variables, or of a process group that the program has made."""
-        timeout = self.config.training.hang_timeout
-        if dist.is_initialized():
-            if "gloo" not in dist.get_backend_config():
-                raise LightronError("the process group needs the backend `cpu:gloo,cuda:nccl`.")
-            return world_of(dist.HashStore(), quiet=True, owns_process=False)
-        if "GLOO_SOCKET_IFNAME" not in os.environ:
-            self._open.callback(os.environ.pop, "GLOO_SOCKET_IFNAME", None)
-        self._open.callback(setattr, sys, "excepthook", sys.excepthook)
-        self._open.callback(self._leave)
-        return world_of(torchrun_store(timeout), quiet=True, owns_process=False)
-
-    def _leave(self) -> None:
-        # After an error on one rank of several, waiting for the others could never end.
-        if dist.is_initialized() and (dist.get_world_size() == 1 or not self._has_failed):
-            dist.barrier()
-            dist.destroy_process_group()
-
     def _load(self) -> int:
-        if self.config.dataset.is_given:
-            self._session.load_data()
-        for warning in self._ctx.warnings:
+        data = self._session.load_data() if self.config.dataset.is_given else None
+        for warning in (*self._ctx.warnings, *(data.warnings if data else ())):
             self._session.console.warn(warning)
         return self._session.load_weights(tidy=False)
+
+    def _rows(self, examples: Examples, objective: Objective) -> list[Row]:
+        rows = self._row_maker.rows(examples, objective)
+        for warning in self._row_maker.new_warnings():
+            self._session.console.warn(warning)
+        return rows
 
     def _own_randomness(self) -> Any:
         """Each forward pass seeds torch's generators, which the program must not notice."""
@@ -187,16 +200,22 @@ class Engine:
             if entry.tensor.grad is not None:
                 earlier[entry] = entry.tensor.grad.clone()
                 entry.tensor.grad = None
-        yield self._pending
-        for entry, gradient in earlier.items():
-            own = entry.tensor.grad
-            entry.tensor.grad = gradient if own is None else own.add_(gradient)
+        try:
+            yield self._pending
+        except BaseException:  # the pass counts for nothing, so that the program can try another
+            for entry in self._ctx.ledger.trained():
+                entry.tensor.grad = None
+            raise
+        finally:
+            for entry, gradient in earlier.items():
+                own = entry.tensor.grad
+                entry.tensor.grad = gradient if own is None else own.add_(gradient)
 
     def _train_step(self) -> tuple[Step, Totals]:
         if self._pending:
             raise LightronError("train_step: call update first, for the gradients so far.")
         number = self.step + 1
-        with self._own_randomness():
+        with self._own_randomness(), self._adding_to_gradients():
             step = self._trainer.start_step(number, self._rows_of(number), training=True)
             step.rows = len(self._session.schedule.rows(number))
             self._trainer.compute(step)
@@ -216,10 +235,20 @@ class Engine:
         failures = torch.tensor(int(failure is not None))
         self._trainer.everyone.all_reduce(failures, "statistics").wait()
         if failures:
+            if self.rank == 0:
+                with suppress(OSError):
+                    (self.config.output_dir / BAD_RECORD).write_bytes(b"%d" % self.step)
             raise DataFailure(next(filter(None, self._world.gather(failure))))
         yield from rows
 
     def _finish(self, step: Step) -> Totals:
+        training = self.config.training
+        is_first_past_the_end = step.number == max(training.total_steps, self._loaded) + 1
+        if is_first_past_the_end and training.lr_schedule != "constant":
+            self._session.console.warn(
+                f"step {step.number} is past training.total_steps, where the learning rate stays "
+                f"at {step.learning_rate:g}. Raise that, or set `lr_schedule: constant`"
+            )
         notify(step.before_update)
         totals = self._trainer.totals(step)
         self._trainer.update(step, totals)
@@ -256,6 +285,7 @@ class Engine:
         return line
 
     def _start_save(self, spared: Sequence[int] = ()) -> None:
+        self._update_model_files()
         self._saver.save(self.step, self._session.cursors_after(self.step), spared)
         self._saved = self.step
 
@@ -280,18 +310,33 @@ class Engine:
 
     @cached_property
     def _saver(self) -> Saver:
-        folder, session, config, files = self._folder, self._session, self.config, {}
+        folder, checkpoints = self._folder, CheckpointFolder(self.config.output_dir)
+        steps = [0, *(each.stated_step or 0 for each in checkpoints.newest_first())]
+        if (newest := self._world.gather(max(steps))[0]) > self._session.newest_step:
+            raise LightronError(
+                f"output_dir: another job has saved step {newest} in {self.config.output_dir} "
+                "since this one began. Move its checkpoints away, and save again."
+            )
         if self.rank == 0:
-            CheckpointFolder(config.output_dir).place.clear_unfinished()
-            check_room(config, session.saved)
-            data, encoder = session.data, self._row_maker.encoder
-            is_text = encoder.used_tokenizer or bool(data and data.is_text)
-            is_chat = encoder.used_template or bool(data and data.is_chat)
-            chat = ChatSettings.of(config.dataset)
-            length = session.schedule.longest_row
-            with self._world.watchdog.long_task():
-                files = model_files(session.source, chat, is_text, is_chat, length)
-        saver = Saver(session, folder)
-        saver.model_files = files
+            checkpoints.place.clear_unfinished()
+            check_room(self.config, self._session.saved)
+        saver = Saver(self._session, folder)
         self._open.callback(saver.close)
         return saver
+
+    def _update_model_files(self) -> None:
+        """They depend on the kinds of data so far: a conversation adds a token to stop at."""
+        session, saver = self._session, self._saver
+        data, encoder = session.data, self._row_maker.encoder
+        kinds = {
+            "text": encoder.used_tokenizer or bool(data and data.is_text),
+            "chat": encoder.used_template or bool(data and data.is_chat),
+        }
+        new = {kind for kind, is_met in kinds.items() if is_met} - session.data_kinds
+        session.data_kinds |= new
+        saver.wait()
+        if self.rank == 0 and (new or not saver.model_files):
+            is_text, is_chat = (kind in session.data_kinds for kind in kinds)
+            chat, length = ChatSettings.of(self.config.dataset), session.schedule.longest_row
+            with self._world.watchdog.long_task():
+                saver.model_files = model_files(session.source, chat, is_text, is_chat, length)

@@ -68,6 +68,8 @@ class _Run(Engine):
 
     def _prepare(self) -> None:
         config, ctx = self.config, self._ctx
+        if config.checkpoint.enabled:
+            self._update_model_files()
         files = self._saver.model_files if config.checkpoint.enabled else {}
         if (
             self.rank == 0

@@ -42,7 +42,8 @@ class Watchdog:
         self._ctx: Context | None = None
         self._awaited: tuple[str, threading.Thread] | None = None
         self._worked = False
-        self._long_tasks = 0
+        self._long_tasks = self._calls = 0
+        self._is_guest = False
         self.timeout = 600.0
         """Seconds that a rank may wait in vain."""
         self._ended = threading.Event()
@@ -55,6 +56,20 @@ class Watchdog:
     def watch_steps(self, ctx: Context) -> None:
         """Set-up is over, so from here on `ctx` says what this rank waits for."""
         self._ctx = ctx
+
+    def watch_calls(self, ctx: Context) -> None:
+        """For a user's own program: watch only within `in_call`."""
+        self._ctx, self._is_guest = ctx, True
+        if self._size > 1:
+            self.start()
+
+    @contextmanager
+    def in_call(self) -> Iterator[None]:
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
 
     @contextmanager
     def long_task(self) -> Iterator[None]:
@@ -129,13 +144,17 @@ class Watchdog:
                 if self._store.check(["hang"]):
                     self._store.set(f"hang/{self._rank}", self._whereabouts())
                     continue
+                if self._is_guest and not self._calls:
+                    progress, heartbeat = StallTimer(), StallTimer()
+                    continue
                 stalled = max(progress.seconds(self._progress()), silent)
                 # torchrun signals the others when a rank has died, and NCCL does not notice.
                 orphaned = self.stopping and silent > _SILENCE_WHEN_STOPPING
                 if orphaned or stalled > self.timeout:
                     self._report_hang(stalled)
         except dist.DistError as error:
-            self._leave(1, f"rank {self._rank} lost the job's store: {first_line(error)}")
+            if not self._is_guest:  # a program's first rank may just have ended
+                self._leave(1, f"rank {self._rank} lost the job's store: {first_line(error)}")
 
     def _progress(self) -> object:
         """A value that stays the same only while this rank waits in vain."""

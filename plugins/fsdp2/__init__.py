@@ -12,7 +12,7 @@ from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -86,6 +86,7 @@ class FullySharded(Plugin):
     @hookimpl
     def wrap_model(self, ctx: Context, model: Model) -> None:
         self._ctx, self._root = ctx, model
+        self._is_broken = False
         self._meshes: dict[Group, DeviceMesh] = {}
         if self.options.cpu_offload:
             ctx.offloads_state = True
@@ -202,15 +203,35 @@ class FullySharded(Plugin):
 
     @hookimpl(wrapper=True)
     def schedule_step(self, step: Step) -> Generator[None, bool, bool]:
+        if self._is_broken:
+            raise self.error("cannot go on after a pass has raised. That needs torch 2.13.")
         self._sharded = {entry: entry.parameter for entry in self._entries}  # none is gathered yet
         self._taken: set[Entry] = set()
         step.before_backward.append(self._choose_reductions)
         step.after_backward.append(self._reduce_postponed)
         step.gradients_final.insert(0, self._hand_over)  # before anyone reads them
-        done = yield
+        try:
+            return (yield)
+        except BaseException:
+            self._forget_step()
+            raise
+        finally:
+            for module in self._units:
+                module.reshard()  # or the next step would compute with the weights of this one
+
+    def _forget_step(self) -> None:
+        """A pass has raised. What it left behind would become part of the next step's gradients."""
+        self._reductions.abandon()
+        if not hasattr(self._root, "reset_iter_state"):
+            self._is_broken = True
+            return
+        cast(Any, self._root).reset_iter_state()
         for module in self._units:
-            module.reshard()  # or the next step would compute with the weights of this one
-        return done
+            for group in fully_shard.state(module)._fsdp_param_groups:  # type: ignore[attr-defined]
+                for parameter in group.fsdp_params:
+                    parameter.sharded_param.grad = parameter.unsharded_accumulated_grad = None
+                    if hasattr(parameter, "_unsharded_param"):
+                        parameter._unsharded_param.grad = None
 
     def _hand_over(self, entries: list[Entry]) -> None:
         if any(entry.view for entry in entries):

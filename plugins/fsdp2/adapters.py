@@ -33,6 +33,7 @@ class Reductions:
 
     def __init__(self, most: int) -> None:
         self._most = most
+        self._abandoned: list[Handle] = []
         self._pending: deque[tuple[Handle, Callable[[], None]]] = deque()
 
     def start(self, begin: Callable[[], Handle], then: Callable[[], None]) -> None:
@@ -45,8 +46,15 @@ class Reductions:
         self._pending.append((begin(), then))
 
     def finish(self) -> None:
+        while self._abandoned:
+            self._abandoned.pop(0).wait()
         while self._pending:
             self._finish_oldest()
+
+    def abandon(self) -> None:
+        """It does not wait, since the other ranks may never come. Handles keep their buffers."""
+        self._abandoned += [handle for handle, _ in self._pending]
+        self._pending.clear()
 
     def _finish_oldest(self) -> None:
         handle, then = self._pending.popleft()

@@ -242,7 +242,9 @@ def staged_and_held_bytes(world, config):
     with Engine(config, world) as engine:
         staged = engine._saver._stage(copy=True)
         held = [each.tensor for each in held_state(engine._trainer)]
-    return [sum(t.nbytes for t in each) for each in ((staged.changing | staged.frozen).values(), held)]
+    return [
+        sum(t.nbytes for t in each) for each in ((staged.changing | staged.frozen).values(), held)
+    ]
 
 
 def test_replicas_stage_only_what_they_write(tmp_path):
