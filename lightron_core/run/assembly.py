@@ -1,5 +1,7 @@
 """Puts a trainer together from a config: the stack, the model, the objective and the optimizer."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -13,6 +15,7 @@ from lightron_core.loading.build import build_model
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.base import Model
 from lightron_core.model.objective import make_objective
+from lightron_core.run.identity import has_same_plugins
 
 
 def assemble(
@@ -21,14 +24,16 @@ def assemble(
     device: torch.device,
     store: dist.Store | None = None,
     stack: Stack | None = None,
-    is_resumed: bool = False,
+    manifest: dict[str, Any] | None = None,
 ) -> Trainer[Model]:
+    """`manifest` is that of the run's newest checkpoint."""
     stack = stack or Stack(config.plugins)
     optimizer = OPTIMIZERS.make(config.optimizer, f"optimizer {config.optimizer.name}")
     model, warnings = build_model(config, source, device, stack)
     model.objective = make_objective(config)
     if (second := model.objective.second_model) and second.name is None:
         warnings += _switch_off_dropout(model)
+    is_resumed = bool(manifest and has_same_plugins(manifest, stack))
     trainer = Trainer(config, stack, model, optimizer, device, store, is_resumed)
     if not any(entry.trainable for entry in trainer.ctx.ledger):
         raise LightronError("model.frozen: it leaves no parameter to train.")

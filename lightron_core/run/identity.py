@@ -57,6 +57,12 @@ def of_method(config: Config, stack: Stack) -> Identity:
     }
 
 
+def has_same_plugins(manifest: dict[str, Any], stack: Stack) -> bool:
+    """Of those that change the model."""
+    stored, now = manifest["identity"]["plugins"], _as_json(stack.model_changes())
+    return bool(stored.keys() == now.keys() and stored == _known_to(stored, now))
+
+
 def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:

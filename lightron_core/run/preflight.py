@@ -38,9 +38,7 @@ def pretend_rank(rank: int, ranks: int) -> Iterator[None]:
 def dry_run(config: Config, source: ModelSource, ranks: int) -> Trainer[Model]:
     """The first rank's trainer, still on the meta device."""
     with pretend_rank(0, ranks):
-        return assemble(
-            config, source, torch.device("cpu"), is_resumed=bool(newest_manifest(config))
-        )
+        return assemble(config, source, torch.device("cpu"), manifest=newest_manifest(config))
 
 
 def default_ranks(config: Config) -> int:

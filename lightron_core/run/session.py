@@ -79,7 +79,7 @@ class Session:
         settled = with_precision(world, config, device, newest)
         self._precision = settled.training.precision
         self._auto_plugins = auto_plugins(config, stack.plugins)
-        self.trainer = assemble(settled, self.source, device, store, stack, bool(newest))
+        self.trainer = assemble(settled, self.source, device, store, stack, newest)
         self.ctx = self.trainer.ctx
         check_model(self.trainer, device, world.local_size, row_length=1)
         self._prove_kernels()
