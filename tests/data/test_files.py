@@ -231,7 +231,7 @@ def test_a_hub_data_set_is_asked_for_as_the_config_says(monkeypatch, max_samples
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv:4: 3 cells under 2 columns"),
         ("a.csv", "id,kind,body\n1,text,a\n2,image,b\n", "a.csv:1: found the columns 'id'"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', "a.csv:2: a quotation mark"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "a.jsonl.gz: cannot be read"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "a.jsonl.gz: cannot be read"),
         ("a.parquet", "text", "cannot be read as parquet"),
         ("a.xlsx", "", "has none of the extensions"),
     ],

@@ -21,7 +21,7 @@ def ids_in(folder, **options):
 @pytest.mark.parametrize(
     ("name", "content", "is_named"),
     [
-        ("part-0.csv.gz", gzip.compress(b"0,4,first,boats.json.gz,1\n"), False),
+        ("part-0.csv.gz", gzip.compress(b"0,4,first,boats.json.gz,1\n", mtime=0), False),
         ("metadata.json", b'{"tokens": 4}', False),
         ("input.txt", b"The text that they were made of.", True),
         ("part-0_offsets.npy", np.array([0, 4], "<u4").tobytes(), True),
