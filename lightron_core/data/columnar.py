@@ -59,13 +59,16 @@ def read_columnar(
         yield from read_batches(str(path), batches, columns, before)
 
 
+def _of_examples(schema: Any, columns: Columns) -> list[str]:
+    return sorted({name for form in columns.forms_in(schema.names) for name in form.values()})
+
+
 def _used(schema: Any, columns: Columns) -> list[str]:
     """The columns that examples are made of or, for the message that there are none, all.
 
     Those that may hold pictures or weights are read too, so that none is lost in silence.
     """
-    used = {name for form in columns.forms_in(schema.names) for name in form.values()}
-    if not used:
+    if not (used := set(_of_examples(schema, columns))):
         return list(schema.names)
     for name in columns.others(schema.names, sorted(used)):
         is_picture = unused.is_for_pictures(name) or "bytes: binary" in str(schema.field(name).type)
@@ -108,7 +111,8 @@ def read_batches(origin: str, batches: Any, columns: Columns, number: int = 0) -
         batch, unread = whole.select(used), _unread_texts(whole.schema, used)
         restorers = {field.name: _restorer(field.type) for field in batch.schema}
         for part in _slices(batch):
-            size = part.nbytes // part.num_rows
+            # A stream's windows go by this size, so other columns must not count.
+            size = part.select(_of_examples(whole.schema, columns) or used).nbytes // part.num_rows
             if size > MAX_RECORD:
                 raise error_at(f"{origin}, row {number + 1}", TOO_LONG)
             for stored in part.to_pylist():

@@ -20,7 +20,9 @@ from lightron_core.data.examples import (
     with_context,
 )
 from lightron_core.data.messages import Turn, decoded, plain_turn
+from lightron_core.data.unused import holds_text, is_empty
 from lightron_core.data.values import Cell, integers_of, shared_length, text_of, unused_column
+from lightron_core.errors import LightronError
 
 SIDES = "chosen", "rejected"
 PROMPTS = "conversations", "messages", "instruction", "prompt", "question", "query", "input"
@@ -36,8 +38,9 @@ def make_pair(values: dict[str, Any]) -> Pair | None:
         return Pair(_token_answer(ids[0], ids[1]), _token_answer(ids[0], ids[2]))
     if values.get("instruction"):
         values = values | {"instruction": instruction_of(values), "input": None}
-    prompts = {column: turns for column in PROMPTS if (turns := _prompt_in(values, column))}
-    column, prompt = next(iter(prompts.items()), ("", []))
+    given = [column for column in PROMPTS if not is_empty(values.get(column))]
+    prompts = ((column, _prompt_in(values, column)) for column in given)
+    column, prompt = next((each for each in prompts if each[1]), ("", []))
     stored = [_turns_of(values[side]) for side in SIDES]
     texts = [
         "" if turns else _text(values, side) for turns, side in zip(stored, SIDES, strict=True)
@@ -61,9 +64,7 @@ def make_pair(values: dict[str, Any]) -> Pair | None:
     if not any(turn.role == "user" for turn in context + answers[0]):
         warnings.append(_NO_PROMPT)
     said = [turn.message["content"] for turn in context + answers[0] + answers[1]]
-    for name, turns in prompts.items():
-        if any(turn.message["content"] not in said for turn in turns if turn.role != "assistant"):
-            warnings.append(unused_column(name))
+    warnings += [unused_column(name) for name in given if _says_more(values, name, said)]
     chosen, rejected = (_side(context, each, not is_text, values) for each in answers)
     return Pair(chosen, rejected, warnings)
 
@@ -84,11 +85,22 @@ def _prompt_in(values: dict[str, Any], column: str) -> list[Turn]:
     return [plain_turn("user", text)] if text.strip() else []
 
 
+def _says_more(values: dict[str, Any], column: str, said: list[Any]) -> bool:
+    """Whether a column that might have been the prompt holds text that the pair lacks."""
+    try:
+        turns = _prompt_in(values, column)
+    except LightronError:
+        return holds_text(values[column])
+    return any(turn.message["content"] not in said for turn in turns if turn.role != "assistant")
+
+
 def _token_ids(values: dict[str, Any]) -> list[list[int]] | None:
     """The prompt and both answers. Only in a table, which has no lists, is the text "[1]" ids."""
     stored = [values.get("prompt") or [], *(values[side] for side in SIDES)]
     lists = [decoded(each) if isinstance(each, Cell) else each for each in stored]
     if not all(isinstance(each, list) for each in lists) or not any(lists[1:]):
+        return None
+    if isinstance(stored[1], Cell) and not lists[0] and any(map(values.get, PROMPTS)):
         return None
     return lists if all(isinstance(x, int | float) for each in lists for x in each[:1]) else None
 

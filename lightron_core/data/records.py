@@ -186,7 +186,8 @@ class Columns:
     def _left_out(self, record: Record, form: dict[str, str]) -> Iterator[str]:
         for name in self.others(record.values, form.values()):
             value = record.values[name]
-            if unused.holds_picture(name, value):
+            text = record.values[form["text"]] if "text" in form else None
+            if unused.holds_picture(name, value) and not unused.only_illustrates(name, text):
                 raise LightronError(
                     f"`{name}` holds a picture, and training is on text alone. To train on this "
                     f"text without its images, set `dataset.ignored_columns: [{name}]`"

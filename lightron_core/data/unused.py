@@ -29,18 +29,24 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(is_empty, value))
-    return value is None or value in ("", "[]", {}) or value != value
+    if isinstance(value, list | dict):
+        return all(map(is_empty, value.values() if isinstance(value, dict) else value))
+    return value is None or value in ("", "[]") or value != value
 
 
 def holds_picture(name: str, value: Any) -> bool:
     if is_for_pictures(name):
-        return not is_empty(value) and not isinstance(value, int | float)
+        is_word = isinstance(value, str) and len(value) < 20 and value.isalpha()  # such as "no"
+        return not (is_empty(value) or is_word or isinstance(value, int | float))
     first = value[0] if isinstance(value, list) and value else value
     content = first.get("bytes") if isinstance(first, dict) else first
     is_decoded = type(content).__module__.startswith("PIL.")
     return is_decoded or (isinstance(content, bytes) and content.startswith(_PICTURE_FILES))
+
+
+def only_illustrates(name: str, text: Any) -> bool:
+    """A link beside a plain text that does not refer to it, as corpora of news have."""
+    return "url" in plain_name(name) and isinstance(text, str) and "<image>" not in text
 
 
 def holds_text(value: Any) -> bool:

@@ -101,9 +101,15 @@ def test_a_prompt_under_an_unknown_name_is_missed_aloud(tmp_path):
     assert "a pair has no prompt" in warnings and "`riddle` is not used" in warnings
 
 
-def test_a_second_prompt_is_named(tmp_path):
-    warnings = read(tmp_path, [{"prompt": "A fish?", "question": "A bird?", **ANSWERS}])[1]
+@pytest.mark.parametrize("other", ["A bird?", {"id": 1, "text": "A bird?"}, ["A bird?"]])
+def test_a_second_prompt_is_named(tmp_path, other):
+    warnings = read(tmp_path, [{"prompt": "A fish?", "question": other, **ANSWERS}])[1]
     assert "`question` is not used" in warnings
+
+
+def test_a_tables_lists_beside_a_question_are_text(tmp_path):
+    (path := tmp_path / "pairs.csv").write_text('question,chosen,rejected\nSort.,"[1, 2]","[2, 1]"')
+    assert read(tmp_path, str(path))[0][0] == "[user]Sort.|[assistant]«[1, 2]|»"
 
 
 def test_text_that_looks_like_ids_is_text_except_in_a_table(tmp_path):

@@ -34,7 +34,7 @@ def test_text_and_weights_are_named_once_and_bookkeeping_is_not(tmp_path, kind):
     ("kind", "column", "value"),
     [
         ("jsonl", "images", ["cod.jpg"]),
-        ("jsonl", "image_url", "cod.jpg"),
+        ("jsonl", "image_path", "cod.jpg"),
         ("parquet", "image", {"bytes": PNG, "path": "a"}),
         ("parquet", "scan", {"bytes": PNG, "path": "a"}),
     ],
@@ -47,3 +47,13 @@ def test_a_record_with_a_picture_is_refused(tmp_path, kind, column, value, strea
     with pytest.raises(LightronError, match=f"2: `{column}` holds a picture"):
         corpus_of(name=name, streaming=streaming)
     assert corpus_of(name=name, streaming=streaming, ignored_columns=[column]).facts.is_text
+
+
+def test_a_link_beside_an_article_is_only_named_and_no_picture_is_none(tmp_path):
+    others = {"image_url": "cod.jpg", "video": "no", "image": {"bytes": None, "path": None}}
+    warnings = corpus_of(
+        name=written(tmp_path, "jsonl", [{"text": "Cod.", **others}])
+    ).facts.warnings
+    assert "`image_url` is not used" in warnings[0]
+    with pytest.raises(LightronError, match="`image_url` holds a picture"):
+        corpus_of(name=written(tmp_path, "jsonl", [{"text": "<image>Cod.", **others}]))
