@@ -58,7 +58,7 @@ class Saver:
         self._session, self._trainer = session, session.trainer
         self.model_files: dict[str, bytes] = {}
         """Set them on the first rank, while no save is under way."""
-        self._frozen = session.frozen_part
+        self._frozen, self._is_frozen_sound = session.frozen_part, True
         self._carried = session.origin.carried
         self._last_carried: tuple[Path, dict[str, int]] | None = None
         self._config = self._trainer.ctx.config
@@ -79,6 +79,8 @@ class Saver:
         self.wait()
         notify(self._trainer.ctx.before_save, step)
         background = self._config.checkpoint.background
+        if self._frozen and self._frozen.checkpoint.path.name == f"step-{step}":
+            self._frozen = None  # it is a user's copy, which this checkpoint will move aside
         staged = self._stage(copy=background)
         if self._trainer.ctx.device.type == "cuda":
             torch.cuda.synchronize()
@@ -132,7 +134,9 @@ class Saver:
             is_due = bool(checksums)
         else:
             is_due = checksums != earlier.checksums
-            is_due = is_due or (self._rank == 0 and not earlier.is_still_there())
+            is_due = is_due or (
+                self._rank == 0 and not (self._is_frozen_sound and earlier.is_still_there())
+            )
         with self._watchdog.awaiting("is saving a checkpoint", threading.current_thread()):
             return any(self._all_gather(is_due))
 
@@ -266,8 +270,21 @@ class Saver:
         self._checkpoints.publish(step, manifest)
         if self._carried and not is_url(self._config.output_dir):
             self._last_carried = self._checkpoints.path / f"step-{step}" / CARRIED, files[CARRIED]
+        self._check_frozen(step)
         with suppress(OSError, LightronError):  # this one is safe, and the next prunes again
             self._checkpoints.prune(self._config.checkpoint.keep, spared)
+
+    def _check_frozen(self, step: int) -> None:
+        """Damage to shared files would pass to every later checkpoint. A store checks its own."""
+        self._is_frozen_sound = True
+        if not self._frozen or is_url(self._config.output_dir):
+            return
+        try:
+            with self._watchdog.long_task():
+                Checkpoint(self._checkpoints.path / f"step-{step}").check(self._frozen.files())
+        except LightronError as error:
+            self._is_frozen_sound = False
+            self._session.console.warn(f"{error} The next one will have its own frozen tensors")
 
     def _carry(self, path: Path) -> dict[str, int]:
         """What training does not use never changes, so later checkpoints link to the same file."""

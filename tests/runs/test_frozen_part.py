@@ -8,7 +8,7 @@ import torch
 from helpers import ROOT, losses, stack, stored
 from s3 import Moto, serving
 
-from lightron_core import Plugin, export, hookimpl, load_config
+from lightron_core import Engine, Plugin, export, hookimpl, load_config
 from lightron_core.remote import as_path
 from lightron_core.run.branching import branch
 from lightron_core.testing import tiny_config, train
@@ -71,6 +71,17 @@ class RemovesCheckpoints(Plugin):
 
 def test_it_is_written_again_if_the_earlier_checkpoints_have_gone(tmp_path):
     train(config := config_for(tmp_path, f"lora, '{__file__}:RemovesCheckpoints'", 2))
+    assert "weights/model.norm.weight" in stored(config.output_dir)
+
+
+def test_damage_to_the_shared_files_is_told_and_not_passed_on(tmp_path, capsys):
+    with Engine(config := config_for(tmp_path, "lora", 3)) as engine:
+        for step in (1, 2, 3):
+            engine.train_step()
+            file = engine.save() / "frozen/__0_0.distcp"
+            if step == 1:
+                file.write_bytes(file.read_bytes()[::-1])
+    assert "fails its checksum" in capsys.readouterr().err
     assert "weights/model.norm.weight" in stored(config.output_dir)
 
 
