@@ -15,6 +15,7 @@ from lightron_core.checkpoint.linked import as_stored
 from lightron_core.checkpoint.places import is_there
 from lightron_core.checkpoint.state import whole_weight
 from lightron_core.config import Config
+from lightron_core.config.training import TrainingOptions
 from lightron_core.data.encoding import ChatSettings
 from lightron_core.data.feed import Feed
 from lightron_core.data.given import RowMaker
@@ -86,7 +87,8 @@ class Engine:
                 self.config = self._session.config  # with its length in steps
             self._loaded = self.step
             if not world:
-                self._world.watchdog.watch_calls(self._ctx)
+                usual = TrainingOptions.model_fields["hang_timeout"].default
+                self._world.watchdog.watch_calls(self._ctx, config.training.hang_timeout == usual)
             on_failure.pop_all()
 
     def __enter__(self) -> Self:

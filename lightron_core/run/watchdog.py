@@ -43,7 +43,7 @@ class Watchdog:
         self._awaited: tuple[str, threading.Thread] | None = None
         self._worked = False
         self._long_tasks = self._calls = 0
-        self._is_guest = False
+        self._is_guest = self._is_patient = False
         self.timeout = 600.0
         """Seconds that a rank may wait in vain."""
         self._ended = threading.Event()
@@ -57,9 +57,12 @@ class Watchdog:
         """Set-up is over, so from here on `ctx` says what this rank waits for."""
         self._ctx = ctx
 
-    def watch_calls(self, ctx: Context) -> None:
-        """For a user's own program: watch only within `in_call`."""
-        self._ctx, self._is_guest = ctx, True
+    def watch_calls(self, ctx: Context, is_patient: bool) -> None:
+        """For a user's own program: watch only within `in_call`.
+
+        If it `is_patient`, ranks may wait for any time for one that is busy between calls.
+        """
+        self._ctx, self._is_guest, self._is_patient = ctx, True, is_patient
         if self._size > 1:
             self.start()
 
@@ -146,6 +149,7 @@ class Watchdog:
                     continue
                 if self._is_guest and not self._calls:
                     progress, heartbeat = StallTimer(), StallTimer()
+                    self._store.add("work", int(self._is_patient and not _in_torch_distributed()))
                     continue
                 stalled = max(progress.seconds(self._progress()), silent)
                 # torchrun signals the others when a rank has died, and NCCL does not notice.
