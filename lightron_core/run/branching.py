@@ -3,6 +3,8 @@
 import shutil
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -61,23 +63,19 @@ def _check_that_it_resumes(checkpoint: Checkpoint, config: Config) -> None:
     """As `train` will. The model and the data are opened only if their keys have changed."""
     manifest = checkpoint.manifest
     before = to_config(Document(manifest["config"]), str(checkpoint.path), ())
-    if unfrozen := sorted(set(before.model.frozen) - set(config.model.frozen)):
-        raise LightronError(
-            f"model.frozen: {unfrozen[0]!r} has no optimizer state in {checkpoint.path}. To train "
-            f"it, start a new run with `model.name: {checkpoint.path}`."
-        )
-    now = {"teacher_config": None, "phases": {}} | manifest["identity"]
-    now |= identity.of_method(config, Stack(config.plugins))
+    now = {"teacher_config": None, "phases": {}} | manifest["identity"] | identity.of_method(config)
     changed = {key for key in Config.model_fields if getattr(before, key) != getattr(config, key)}
     data = None
-    if changed & {"model", "objective", "dataset", "eval", "phases"}:
-        # The checkpoint stands in for the run, whose own copy serves if the model has gone.
+    # A checkpoint may be a stranger's, so code that it names is left for `train` to run.
+    if not _names_code(config):
+        now |= identity.of_plugins(Stack(config.plugins))
+        # The old folder stands in for the run, whose own copy serves if the model has gone.
         run = config.changed(output_dir=before.output_dir)
-        source = resolve_run_model(run, Hub(manifest.get("commits")))
+        source = cache(partial(resolve_run_model, run, Hub(manifest.get("commits"))))
         if changed & {"dataset", "eval", "phases"} and config.dataset.is_given:
-            now |= identity.of_data(data := Corpus(config, source).facts)
+            now |= identity.of_data(data := Corpus(config, source()).facts)
         if changed & {"model", "objective"}:
-            now |= _models_identity(run, source)
+            now |= _models_identity(checkpoint, run, source())
     try:
         check_same_run(checkpoint, config, now, data, warn=lambda _: None)
     except LightronError as error:
@@ -87,9 +85,25 @@ def _check_that_it_resumes(checkpoint: Checkpoint, config: Config) -> None:
         ) from None
 
 
-def _models_identity(config: Config, source: ModelSource) -> identity.Identity:
+def _names_code(config: Config) -> bool:
+    choices = *config.plugins, config.objective, config.optimizer, config.model.family
+    return config.model.trust_remote_code or any(":" in each.name for each in choices if each)
+
+
+def _models_identity(
+    checkpoint: Checkpoint, config: Config, source: ModelSource
+) -> identity.Identity:
     alone = config.changed(plugins=Stack(config.plugins).choices(changes_model), mesh_order=None)
     trainer = dry_run(alone, source, 1)
+    frozen = checkpoint.manifest["config"]["model"].get("frozen", [])
+    before = alone.changed(model={"frozen": frozen})
+    earlier = dry_run(before, replace(source, options=before.model), 1).ctx.ledger
+    was_frozen = {entry.name for entry in earlier if not entry.trainable}
+    if names := [e.name for e in trainer.ctx.ledger if e.trainable and e.name in was_frozen]:
+        raise LightronError(
+            f"model.frozen: {names[0]} has no optimizer state in {checkpoint.path}. To train it, "
+            f"start a new run with `model.name: {checkpoint.path}`."
+        )
     other, teacher = resolve_second(trainer, source), None
     if other and other is not source:
         second = dry_run(alone.changed(plugins=[]), other, 1)

@@ -48,9 +48,12 @@ def of_data(data: CorpusFacts | None) -> Identity:
     return {"dataset": _as_json(dataset), "phases": _as_json(phases)}
 
 
-def of_method(config: Config, stack: Stack) -> Identity:
+def of_plugins(stack: Stack) -> Identity:
+    return {"plugins": _as_json(stack.model_changes())}
+
+
+def of_method(config: Config) -> Identity:
     return {
-        "plugins": _as_json(stack.model_changes()),
         "objective": config.objective.name,
         "optimizer": config.optimizer.name,
         "training": config.training.model_dump(include={"seed", "global_batch_size", "seq_length"}),

@@ -34,9 +34,16 @@ _CONFIG_KEYS = {"dataset.holdout": "eval.holdout"}
 
 def _has_same_section(checkpoint: Checkpoint, config: Config, name: str) -> bool:
     """Keys that the checkpoint's release did not have yet are not compared."""
-    stored = checkpoint.manifest["config"][name]
-    now = config.model_dump(mode="json")[name]
-    return all(now.get(key) == value for key, value in stored.items() if key != "revision")
+    return _keeps(checkpoint.manifest["config"][name], config.model_dump(mode="json")[name])
+
+
+def _keeps(stored: dict[str, Any], now: dict[str, Any]) -> bool:
+    sources = stored.get("mixture", []), now.get("mixture", [])
+    if len(sources[0]) != len(sources[1]) or not all(map(_keeps, *sources)):
+        return False
+    return all(
+        now.get(k) == value for k, value in stored.items() if k not in ("revision", "mixture")
+    )
 
 
 def newest_manifest(config: Config) -> dict[str, Any]:

@@ -35,7 +35,14 @@ from lightron_core.run.choosing import (
     join_where_they_pay,
     with_precision,
 )
-from lightron_core.run.identity import Identity, of_data, of_method, of_model, of_teacher
+from lightron_core.run.identity import (
+    Identity,
+    of_data,
+    of_method,
+    of_model,
+    of_plugins,
+    of_teacher,
+)
 from lightron_core.run.resuming import (
     TOKEN_RULES,
     find_checkpoint,
@@ -268,5 +275,6 @@ class Session:
             **of_model(self._weights[self.trainer]),
             **of_teacher(teacher),
             **of_data(self._corpus.facts if self._corpus else self.data),
-            **of_method(self.config, self.ctx.stack),
+            **of_plugins(self.ctx.stack),
+            **of_method(self.config),
         }

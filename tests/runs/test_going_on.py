@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from helpers import check_stack, console_of, losses, metrics, save_reference, write_jsonl
@@ -21,6 +22,7 @@ from lightron_core.checkpoint.folder import CheckpointFolder, checkpoint_in
 from lightron_core.remote import as_path
 from lightron_core.run.branching import branch
 from lightron_core.run.identity import changes_since
+from lightron_core.run.resuming import _has_same_section
 from lightron_core.testing import tiny_config, train
 
 
@@ -197,3 +199,30 @@ def test_no_other_plugin_switches_the_audit_off(tmp_path, other):
     config = tiny_config(tmp_path, [f"{__file__}:SplitsAndForgets", other], "llama")
     with pytest.raises(LightronError, match=r"SplitsAndForgets.* mixes tokens"):
         check_stack(config, 2)
+
+
+def test_a_branch_may_freeze_more_but_not_less(tmp_path):
+    step_and_save(config := tiny_config(tmp_path, [], "llama", model={"frozen": ["layers.[01]"]}))
+    assert branch(config.output_dir, tmp_path / "more", ["model.frozen=[layers]"]) == 1
+    with pytest.raises(LightronError, match=r"layers\.1\..* has no optimizer state"):
+        branch(config.output_dir, tmp_path / "less", ["model.frozen=[layers.0]"])
+
+
+def test_a_branch_runs_no_code_that_its_checkpoint_names(tmp_path):
+    (code := tmp_path / "own.py").write_text(
+        "from lightron_core import Plugin\nclass Own(Plugin): ..."
+    )
+    step_and_save(config := tiny_config(tmp_path, [f"{code}:Own"], "llama"))
+    code.unlink()
+    assert branch(config.output_dir, tmp_path / "branch", ["model.frozen=[layers]"]) == 1
+
+
+def test_a_mixture_that_an_earlier_release_stored_is_the_same_section(tmp_path):
+    config = tiny_config(tmp_path, [], "llama")
+    config = config.changed(dataset={"name": None, "mixture": [{"name": config.dataset.name}]})
+    stored = config.model_dump(mode="json")
+    del stored["dataset"]["mixture"][0]["ignored_columns"]
+    checkpoint = SimpleNamespace(manifest={"config": stored})
+    assert _has_same_section(checkpoint, config, "dataset")
+    stored["dataset"]["mixture"][0]["weight"] = 2
+    assert not _has_same_section(checkpoint, config, "dataset")
