@@ -139,7 +139,7 @@ class ForeignModel(Model):
                 inner = AutoModelForCausalLM.from_config(
                     config, dtype=torch.float32, trust_remote_code=trust_remote_code
                 )
-            except (ValueError, ImportError) as error:
+            except (ValueError, KeyError, ImportError) as error:
                 raise LightronError(
                     f"model: transformers cannot build a causal language model of type "
                     f"{config.model_type}: {first_line(error)}"

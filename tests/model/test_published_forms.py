@@ -131,3 +131,8 @@ def test_the_reference_under_lora_keeps_its_first_router_bias(tmp_path):
             engine.train_step()
             margins.append(engine.forward_backward([pair])["reward_margin"])
     assert margins[0] == pytest.approx(margins[1]) and abs(margins[0]) > 1e-4
+
+
+def test_an_activation_that_nobody_has_is_named(tmp_path):
+    with pytest.raises(LightronError, match=r"cannot build .*SILU"):
+        check_stack(tiny_config(tmp_path, [], "llama", model_config={"hidden_act": "SILU"}), 1)
