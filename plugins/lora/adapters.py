@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -71,7 +72,10 @@ class Adapters:
         if isinstance(module, Head):
             module.register_forward_pre_hook(partial(self._change_head, down, up))
         else:
-            vars(module)["forward"] = partial(self._forward, module.forward, down, up)
+            # As hooks, since another `forward` for each module would make a graph for each layer.
+            begun: list[Tensor] = []
+            module.register_forward_pre_hook(partial(self._branch, down, begun))
+            module.register_forward_hook(partial(self._add_to_output, down, up, begun))
 
     def _dims(self, path: str, module: nn.Module) -> list[tuple[str, int]]:
         if isinstance(module, Head) and isinstance(self._model, Decoder):
@@ -85,15 +89,24 @@ class Adapters:
     def _dropped(self, x: Tensor) -> Tensor:
         return F.dropout(x, self._dropout, self._model.training) if self._dropout else x
 
-    def _forward(self, base: Callable[..., Tensor], down: Linear, up: Linear, x: Tensor) -> Tensor:
-        """Each of the adapter's wide results is added to the base's within its own matmul."""
+    def _branch(self, down: Linear, begun: list[Tensor], _: nn.Module, inputs: Any) -> Any:
+        """Takes A x first, so that its gradient is added to the base's within the matmul."""
+        if torch.compiler.is_compiling() or not self._is_on or self._dropout:
+            return None
+        if inputs[0].dtype != self._ctx.dtype:
+            return None
+        begun[:] = down.branch(inputs[0])
+        return begun[0], *inputs[1:]
+
+    def _add_to_output(
+        self, down: Linear, up: Linear, begun: list[Tensor], _: nn.Module, inputs: Any, y: Tensor
+    ) -> Tensor:
         if not self._is_on:
-            return base(x)
-        if self._dropout or x.dtype != self._ctx.dtype:
-            y = base(x)
-            return up.add_to(y, down(self._dropped(x).to(y.dtype)), self._scale)
-        x, low = down.branch(x)
-        y = base(x)
+            return y
+        if not torch.compiler.is_compiling() and begun and begun.pop(0) is inputs[0]:
+            low = begun.pop()
+        else:
+            low = down(self._dropped(inputs[0]).to(y.dtype))
         return up.add_to(y, low.to(y.dtype), self._scale)
 
     def _project(

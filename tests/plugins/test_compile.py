@@ -116,12 +116,15 @@ def operators_of_a_step(world, config):
         with torch.profiler.profile() as profile:
             engine.train_step()
     names = (event.name for event in profile.events())
-    return Counter(name.removeprefix("lightron::") for name in names if "lightron::" in name[:10])
+    calls = Counter(name.removeprefix("lightron::") for name in names if "lightron::" in name[:10])
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"], calls
 
 
-def test_a_layer_leaves_its_graph_only_for_attention_and_weight_gradients(tmp_path):
+@pytest.mark.parametrize(("text", "trained"), [(TRACED, 7), (f"lora, {TRACED}", 8)])
+def test_a_layer_leaves_its_graph_only_for_attention_and_weight_gradients(tmp_path, text, trained):
     training = {"global_batch_size": 2, "micro_batch_size": 2}
-    config = tiny_config(tmp_path, stack(TRACED), "llama", training=training)
-    [calls] = run_ranks(operators_of_a_step, 1, config)
+    config = tiny_config(tmp_path, stack(text), "llama", training=training)
+    [(graphs, calls)] = run_ranks(operators_of_a_step, 1, config)
     layers = 3
-    assert calls == {"opaque": layers, "opaque_backward": layers, "side_effect": 7 * layers}
+    assert calls == {"opaque": layers, "opaque_backward": layers, "side_effect": trained * layers}
+    assert graphs == 1
