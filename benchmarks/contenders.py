@@ -22,17 +22,16 @@ Step = Callable[[int], None]
 
 
 def lightron(config_path: str) -> Step:
-    from lightron_core.run.session import Session
+    from lightron_core.api.tools import RankData, RankModels
 
-    session = Session(world_of(torchrun_store(600), quiet=False), load_config(config_path))
-    session.load_data()
-    session.start_afresh()
-    trainer = session.trainer
+    world, config = world_of(torchrun_store(600), quiet=False), load_config(config_path)
+    models = RankModels(world, config)
+    data = RankData(world, config, models)
+    models.start_afresh()
 
     def run(number: int) -> None:
-        step = trainer.start_step(number, session.training_rows(number), training=True)
-        trainer.run_passes(step)
-        trainer.update(step, trainer.totals(step))
+        rows = data.training_rows(number)
+        models.trainer.train_step(number, rows, config.training.global_batch_size)
 
     return run
 

@@ -9,23 +9,20 @@ import time
 from itertools import cycle
 from pathlib import Path
 
-from lightron_core import Objective
 from lightron_core.config import Config, parse_config
-from lightron_core.config.data import SourceOptions
 from lightron_core.data.corpus import Corpus
-from lightron_core.data.records import Columns
-from lightron_core.data.sources import open_source
-from lightron_core.loading.hub import Hub
+from lightron_core.data.inputs import training_inputs
 from lightron_core.loading.source import resolve_model
 from lightron_core.testing import World, run_ranks
 
 
 def write_text(path: Path, megabytes: int) -> None:
     """The standard library, over and over, in documents of 4,000 characters."""
-    columns = Columns({}, Objective("next-token", "objective", None))
-    files = open_source(
-        SourceOptions(name="builtin:python"), columns, "concat", "", Hub()
-    ).records()
+    config = parse_config(
+        {"model": {"config": {"model_type": "llama"}}, "dataset": {"name": "builtin:python"}}
+    )
+    [library] = training_inputs(config, resolve_model(config.model))
+    files = library.records.read()
     text = "".join(record.values["text"] for record in files)
     lines = [json.dumps({"text": text[at : at + 4000]}) + "\n" for at in range(0, len(text), 4000)]
     with path.open("w") as file:

@@ -17,7 +17,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 _FEWEST_SECONDS = 30  # with less left, a part would not get past its imports
-_TESTS = "tests/test_gpu.py", "tests/model/test_attention.py"
+_TESTS = "tests/test_gpu.py", "tests/plugins/kernels/test_attention.py"
 
 
 class Part(NamedTuple):

@@ -13,11 +13,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import WORKLOADS, S, Workload, llama
 
+from lightron_core.api.tools import RankData, RankModels
 from lightron_core.config import Config
-from lightron_core.plan.machines import PRESETS
-from lightron_core.plan.planner import make_plan
-from lightron_core.run.session import Session
 from lightron_core.testing import World, run_ranks
+from lightron_plugins.commands.plan.machines import PRESETS
+from lightron_plugins.commands.plan.planner import make_plan
 
 
 class _MallocInfo(ctypes.Structure):
@@ -43,20 +43,20 @@ class Peak(TorchDispatchMode):
 
 def measure(world: World, config: Config) -> tuple[int, int]:
     """The peak of a step: in all, and without weights, gradients and optimizer state."""
-    session = Session(world, config)
+    models = RankModels(world, config)
     peak = Peak()
-    session.load_data()
+    data = RankData(world, config, models)
     with peak:  # what libraries allocate at their first use is no tensor
         torch.ones(1024, 1024) @ torch.ones(1024, 1024)
-    trainer = session.trainer
+    trainer = models.trainer
     empty = peak.allocated()
     peak.bytes = 0
-    session.start_afresh()
+    models.start_afresh()
     for entry in trainer.ctx.ledger.trained():
         trainer.optimizer.moments(entry)
     state = peak.allocated() - empty + sum(e.tensor.nbytes for e in trainer.ctx.ledger.trained())
     with peak:
-        trainer.run_passes(trainer.start_step(1, session.training_rows(1), training=True))
+        trainer.forward_backward(1, data.training_rows(1), config.training.global_batch_size)
     return peak.bytes - empty, peak.bytes - empty - state
 
 

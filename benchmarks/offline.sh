@@ -16,6 +16,7 @@ site=${TMPDIR:-/tmp}/lightron-site-$UID
 wheels=(
     transformers huggingface-hub httpx2 httpcore2 truststore anyio idna typing-extensions
     pydantic pydantic-core annotated-types typing-inspection pluggy typer click psutil
+    chardet pyzstd backports.zstd tenacity
     peft accelerate pytest pytest-xdist execnet iniconfig
 )
 

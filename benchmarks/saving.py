@@ -2,29 +2,25 @@
 
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 
 from workloads import WORKLOADS
 
 from lightron_core.config import Config
-from lightron_core.run.run_folder import RunFolder
-from lightron_core.run.saving import Saver
-from lightron_core.run.session import Session
+from lightron_core.run.state import RunState
 from lightron_core.testing import World, run_ranks
 
 
 def pause(world: World, config: Config) -> float:
-    session = Session(world, config)
-    session.start_afresh()
-    folder = RunFolder(world, config)
     seconds = []
-    saver = Saver(session.saved, session.origin, {}, {"config.json": b"{}"}, world, folder)
-    for step in range(1, 5):
-        start = time.perf_counter()
-        saver.save(step, cursors={})
-        seconds.append(time.perf_counter() - start)
-        saver.wait()
+    with closing(RunState(world, config, owns_folder=True)) as state:
+        for step in range(1, 5):
+            start = time.perf_counter()
+            state.start_save(step)
+            seconds.append(time.perf_counter() - start)
+            state.wait_for_save()
     return median(seconds[1:])
 
 

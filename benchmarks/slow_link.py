@@ -17,8 +17,8 @@ from statistics import median
 from race import PEER_NAMES, WARM_UP, Contender, ratio
 from workloads import WORKLOADS
 
-from lightron_core.plan.machines import Machine
-from lightron_core.plan.planner import make_plan
+from lightron_plugins.commands.plan.machines import Machine
+from lightron_plugins.commands.plan.planner import make_plan
 
 STACKS = {
     "ddp": ("S", "ddp"),

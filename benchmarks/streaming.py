@@ -11,7 +11,7 @@ from pathlib import Path
 
 from corpus import write_text
 
-from lightron_core.report.metrics import read_metrics
+from lightron_core.api.tools import read_metrics
 
 FILE_MB, STEPS = 100, 60
 CONFIG = {

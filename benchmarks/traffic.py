@@ -100,13 +100,12 @@ def ours(folder: Path, work: Workload, plugins: str) -> Counted:
     ids = np.zeros(WORK.length, dtype=np.int64)
     row = {"input_ids": ids, "targets": ids, "positions": np.arange(WORK.length)}
     with pretend_rank(0, 1), patch.object(F, "rms_norm", FusedNorm.apply):
-        trainer = assemble(config, resolve_model(config.model), DEVICE)
+        trainer = assemble(config, resolve_model(config.model), DEVICE).trainer
         trainer.allocate()
-        step = trainer.start_step(
-            1, [[row] * len(part) for part in trainer.deal(range(WORK.rows))], True
-        )
+        rows = [[row] * len(part) for part in trainer.deal(range(WORK.rows))]
+        step = trainer.start_step(1, rows, training=True)
         with Counted() as counted:
-            trainer.run_passes(step)
+            trainer.compute(step)
     return counted
 
 

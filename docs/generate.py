@@ -10,14 +10,15 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from lightron_core import LightronError
-from lightron_core.cli.listing import REGISTRIES
+from lightron_core.api.family import LastResort
+from lightron_core.api.tools import KINDS
 from lightron_core.config import data, schema, training
 from lightron_core.config.options import Options
 from lightron_core.config.yaml_reader import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES
 from lightron_core.loading.source import resolve_model
-from lightron_core.plan.machines import Machine
 from lightron_core.run.preflight import dry_run
 from lightron_core.testing import tiny_config
+from lightron_plugins.commands.plan.machines import Machine
 
 INTRODUCTION = f"""\
 # Configuration
@@ -56,7 +57,7 @@ SECTIONS = {
 }
 
 
-KINDS = {"plugin": "Plugins", "objective": "Objectives", "optimizer": "Optimizers"}
+TITLES = {"plugin": "Plugins", "objective": "Objectives", "optimizer": "Optimizers"}
 
 
 def default_of(field: FieldInfo) -> str:
@@ -84,9 +85,9 @@ def table(options: type[Options]) -> str:
 
 def reference() -> str:
     parts = [INTRODUCTION, *(f"## {title}\n\n{table(each)}" for title, each in SECTIONS.items())]
-    for kind, title in KINDS.items():
+    for kind, title in TITLES.items():
         parts.append(f"## {title}\n")
-        for name, each in REGISTRIES[kind].bundled().items():
+        for name, each in KINDS[kind].bundled().items():
             parts.append(f"### `{name}`\n\n{each.__doc__}\n\n{table(each.options_model)}")
     parts.append(f"## A machine for `lightron plan`\n\n{Machine.__doc__}\n\n{table(Machine)}")
     return "\n".join(parts)
@@ -95,7 +96,7 @@ def reference() -> str:
 def choice_schema(kind: str) -> dict[str, Any]:
     options = {
         name: {"anyOf": [each.options_model.model_json_schema(), {"type": "null"}]}
-        for name, each in REGISTRIES[kind].bundled().items()
+        for name, each in KINDS[kind].bundled().items()
     }
     item = {"type": "object", "minProperties": 1, "maxProperties": 1, "properties": options}
     return {"anyOf": [{"type": "string", "examples": [*options]}, item]}
@@ -162,7 +163,9 @@ def support(family: str, plugin: str, folder: Path) -> str:
 def families() -> str:
     rows = [["`model_type`", *(f"`{name}`" for name in SHOWN), ""], ["---"] * (len(SHOWN) + 2)]
     with tempfile.TemporaryDirectory() as folder:
-        for name, family in REGISTRIES["family"].bundled().items():
+        for name, family in KINDS["family"].bundled().items():
+            if issubclass(family, LastResort):
+                continue
             rows.append(
                 [
                     f"`{name}`",

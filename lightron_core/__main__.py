@@ -7,7 +7,8 @@ from lightron_core.config import Config
 from lightron_core.config.training import TrainingOptions
 from lightron_core.errors import LightronError, error_line
 from lightron_core.loading.configs import load_config
-from lightron_core.report.streams import protect_streams
+from lightron_core.released import examine_with_doctor
+from lightron_core.streams import protect_streams
 
 
 def main() -> int:
@@ -18,7 +19,6 @@ def main() -> int:
     arguments = parser.parse_intermixed_args()
     protect_streams()
 
-    from lightron_core.run.doctor import examine
     from lightron_core.run.launch import run_guarded
     from lightron_core.run.loop import train
     from lightron_core.run.world import World, torchrun_store, world_of
@@ -32,7 +32,7 @@ def main() -> int:
     def work(world: World) -> int:
         if isinstance(config, LightronError):  # raised once the ranks can talk, to be shown once
             raise config
-        return examine(world, config) if arguments.doctor else train(world, config)
+        return (examine_with_doctor if arguments.doctor else train)(world, config)
 
     training = config.training if isinstance(config, Config) else TrainingOptions()
     try:

@@ -13,10 +13,10 @@ from torch import Tensor
 
 NO_TARGET = -100
 PADDING = -1
-SIDE, PAIR_START = "side", "pair_start"
-"""The fields of pairs: 0 on the first document and 1 on the second, and where the pair begins."""
-LOSS_SLOPE = "loss_slope"
-"""The key in a batch's extras for what its loss is multiplied by, if that is known."""
+SIDE, EXAMPLE_START = "side", "example_start"
+"""The fields of examples that have several documents: the number of a token's document within its
+example, from 0, and the index in the row at which the example begins.
+"""
 T = TypeVar("T")
 
 
@@ -56,7 +56,7 @@ class Places:  # no dataclass, which FSDP2 would search for tensors at every lay
 
 @dataclass(eq=False)
 class Batch:
-    """`fields` are [rows, length, ...] and are cut with the sequence; `extras` stay whole.
+    """`fields` are [rows, length, ...] and are cut with the sequence; `extras` are for plugins.
 
     Every batch has the fields `input_ids`, `targets` (already shifted; NO_TARGET for no loss) and
     `positions` (within the document; PADDING on padding).
@@ -65,6 +65,11 @@ class Batch:
     fields: dict[str, Tensor]
     places: Places
     extras: dict[str, Any] = field(default_factory=dict)
+    """What a plugin's `shard_batch` has for its own later use. No cut touches it."""
+    scored: Tensor = field(init=False, default_factory=lambda: torch.empty(0, dtype=torch.long))
+    """From `move_to` on: the flat indices of the tokens that have a target."""
+    observed: Any = field(init=False, default=None)
+    """What the objective has kept of its second model's prediction."""
 
     def __getitem__(self, name: str) -> Tensor:
         return self.fields[name]
@@ -87,7 +92,8 @@ class Batch:
 
     def move_to(self, device: torch.device) -> None:
         # Found here, on the host, so that no forward pass has to wait for the device.
-        self.extras["scored"] = (self["targets"].flatten() != NO_TARGET).nonzero().flatten()
+        scored = (self["targets"].flatten() != NO_TARGET).nonzero().flatten()
+        self.scored = to_device(scored, device)
         for group in (self.fields, self.extras):
             for name, value in group.items():
                 if isinstance(value, Tensor):
@@ -122,5 +128,5 @@ def collate(rows: Sequence[Row], multiple: int, extra_fields: Sequence[str] = ()
     places = Places(index, np.where(positions == PADDING, PADDING, index - positions))
     if SIDE in arrays:
         opens = (positions == 0) & (arrays[SIDE] == 0)
-        arrays[PAIR_START] = np.maximum.accumulate(np.where(opens, index, 0), axis=1)
+        arrays[EXAMPLE_START] = np.maximum.accumulate(np.where(opens, index, 0), axis=1)
     return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, places)

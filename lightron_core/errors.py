@@ -99,3 +99,8 @@ def size_in_words(size: float) -> str:
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"
     return f"{size / 2**10:,.1f} KiB"
+
+
+def error_at(place: str, error: object) -> LightronError:
+    text = str(error)
+    return LightronError(f"{place}: {text}{'' if text.endswith(('.', '?')) else '.'}")

@@ -52,10 +52,17 @@ def declare(
         module.register_parameter(attribute, nn.Parameter(tensor))
     else:
         module.register_buffer(attribute, tensor)
-    set_declaration(module, attribute, Declaration(shape, names, init, added))
+    _keep(module, attribute, Declaration(shape, names, init, added))
 
 
-def set_declaration(module: nn.Module, attribute: str, declaration: Declaration) -> None:
+def declare_existing(
+    module: nn.Module, attribute: str, dims: tuple[str, ...], init: Init | None
+) -> None:
+    """For another library's module: say what a parameter or saved buffer is that it has."""
+    _keep(module, attribute, Declaration(tuple(getattr(module, attribute).shape), dims, init))
+
+
+def _keep(module: nn.Module, attribute: str, declaration: Declaration) -> None:
     # On the module, since FSDP2 drops what is set on a parameter.
     vars(module).setdefault("declarations", {})[attribute] = declaration
 
@@ -63,7 +70,7 @@ def set_declaration(module: nn.Module, attribute: str, declaration: Declaration)
 def declaration_of(module: nn.Module, attribute: str) -> Declaration | None:
     if declaration := vars(module).get("declarations", {}).get(attribute):
         return declaration
-    if attribute in module._parameters:
+    if isinstance(getattr(module, attribute, None), nn.Parameter):
         shape = tuple(getattr(module, attribute).shape)
         return Declaration(shape, ("",) * len(shape), init=None)
     return None

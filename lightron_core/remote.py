@@ -2,13 +2,15 @@
 
 Every request is retried while the store may only be away, and a failure becomes an OSError. An
 object appears whole or not at all, and a folder exists if something is in it.
+
+universal-pathlib's paths retry nothing, raise each client's own errors, and ask again for each size
+that a listing has given.
 """
 
 from __future__ import annotations
 
 import errno
 import io
-import math
 import os
 import re
 import time
@@ -17,6 +19,8 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar, cast
+
+import tenacity
 
 from lightron_core.errors import LightronError, first_line
 
@@ -45,17 +49,18 @@ def retried(action: Callable[[], T], may_pass: Callable[[Exception], bool]) -> T
     text = os.environ.get("LIGHTRON_RETRY_SECONDS", "120")
     if not re.fullmatch(r"\d+\.?\d*", text):
         raise LightronError(f"LIGHTRON_RETRY_SECONDS: found {text!r}, expected a number.")
-    deadline = math.inf
-    pause = 0.1
-    while True:
-        try:
-            return action()
-        except Exception as error:
-            deadline = min(deadline, time.monotonic() + float(text))
-            if not may_pass(error) or time.monotonic() + pause > deadline:
-                raise
-        time.sleep(pause)
-        pause = min(2 * pause, 10)
+    failed_at: list[float] = []
+
+    def is_too_late(state: tenacity.RetryCallState) -> bool:
+        failed_at.append(time.monotonic())
+        return failed_at[-1] + state.upcoming_sleep > failed_at[0] + float(text)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and may_pass(e)),
+        wait=tenacity.wait_exponential(0.1, max=10),
+        stop=is_too_late,
+        reraise=True,
+    )(action)
 
 
 def _may_pass(error: Exception) -> bool:

@@ -1,7 +1,6 @@
 """Text files as people save them: compressed or not, UTF-8, -16 or -32, any line ending."""
 
 import bz2
-import codecs
 import gzip
 import io
 import json
@@ -13,17 +12,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+import chardet
+import pyzstd
+
 from lightron_core.errors import LightronError, ReadError, first_line
 from lightron_core.remote import is_url
 
 MAX_NESTING = 64
+TOO_DEEP = f"this record is nested deeper than the limit of {MAX_NESTING} levels"
+_UNICODE = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"
 _MAX_JSON = 64 << 20
 
 
-def _open_zstandard(source: Any) -> Any:
-    import pyarrow
-
-    return pyarrow.input_stream(source, compression="zstd")
+_DAMAGE = lzma.LZMAError, zlib.error, zipfile.BadZipFile, pyzstd.ZstdError
 
 
 def _open_zip(source: Any) -> Any:
@@ -38,15 +39,8 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": _open_zstandard,
+    ".zst": pyzstd.open,
     ".zip": _open_zip,
-}
-# UTF-32's marks begin like UTF-16's, so they come first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
 }
 
 
@@ -61,15 +55,15 @@ def open_binary(path: Path) -> Any:
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Open `path` for reading. A failure, also halfway through, becomes a LightronError."""
     try:
-        encoding = encoding or _detect_encoding(path)
+        encoding = encoding or _encoding_of(path)
         with io.TextIOWrapper(open_binary(path), encoding=encoding) as stream:
             yield stream
     except UnicodeError:
         raise LightronError(
             f"{path}:{_first_undecodable_line(path, encoding)}: this is not "
-            f"{str(encoding).removesuffix('-sig').upper()} text. Save the file as UTF-8."
+            f"{str(encoding).upper().removesuffix('-SIG')} text. Save the file as UTF-8."
         ) from None
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, *_DAMAGE) as error:
         cause = getattr(error, "strerror", None) or error
         kind = ReadError if getattr(error, "errno", None) else LightronError
         raise kind(f"{path}: cannot be read: {cause}.") from None
@@ -106,18 +100,10 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def _detect_encoding(path: Path) -> str:
+def _encoding_of(path: Path) -> str:
     with open_binary(path) as stream:
-        start = stream.read(512)
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows itself by a zero in every other byte.
-    if start[1::2].count(0) > len(start) / 4:
-        return "utf-16-le"
-    if start[0::2].count(0) > len(start) / 4:
-        return "utf-16-be"
-    return "utf-8-sig"
+        found = chardet.detect(stream.read(512), include_encodings=_UNICODE, no_match_encoding=None)
+    return found["encoding"] or "utf-8"
 
 
 def _first_undecodable_line(path: Path, encoding: str | None) -> int:

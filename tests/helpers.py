@@ -15,6 +15,7 @@ import torch
 import transformers
 import yaml
 
+from lightron_core.api.family import FAMILIES, LastResort
 from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.engine.trainer import Trainer
@@ -27,6 +28,9 @@ ROOT = Path(__file__).parents[1]
 LIGHTRON = str(Path(sys.executable).with_name("lightron"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 SEVEN = ["tp", "cp-ulysses", "cp-ring", "ep", "pp", "fsdp2", "ddp"]
+OWN_FAMILIES = {
+    name: kind for name, kind in FAMILIES.bundled().items() if not issubclass(kind, LastResort)
+}
 ALL_SEVEN = (
     "tp: {size: 2, sequence_parallel: true}, cp-ulysses 2, cp-ring 2, ep 4, pp 2, fsdp2 2, ddp 2"
 )

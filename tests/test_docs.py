@@ -29,10 +29,10 @@ from typer.main import get_command
 from lightron_core import api, cli, load_config, parse_config
 from lightron_core.config.yaml_reader import read_yaml
 from lightron_core.engine.stack import Stack
-from lightron_core.plan.machines import load_machine
-from lightron_core.plan.planner import make_plan
 from lightron_core.run.preflight import default_ranks
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
+from lightron_plugins.commands.plan.machines import load_machine
+from lightron_plugins.commands.plan.planner import make_plan
 from lightron_plugins.pp.schedules import SCHEDULES
 
 PATHS = {path.name: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
@@ -87,7 +87,7 @@ def test_commands_that_need_a_network_or_a_cluster_parse(page):
         if program == "torchrun":
             assert parse_args(words).training_script == "lightron_core"
         else:
-            get_command(cli.app).commands[words[0]].make_context("lightron", words[1:])
+            get_command(cli.app).get_command(None, words[0]).make_context("lightron", words[1:])
         assert all((ROOT / word).exists() for word in words if word.startswith("configs/"))
 
 

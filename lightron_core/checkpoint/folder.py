@@ -15,23 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from lightron_core.cache import local_copy
-from lightron_core.checkpoint.places import MANIFEST, Disk, ObjectStore, is_there, write_durably
+from lightron_core.checkpoint.locations import MANIFEST, Disk, ObjectStore, is_there, write_durably
+from lightron_core.checkpoint.manifest import FORMAT, is_complete, upgraded
 from lightron_core.errors import LightronError, printable
 from lightron_core.remote import is_url
 
-FORMAT = 2
 FROZEN = "frozen/"
 """The folder, in a checkpoint, of the tensors that are the same in all of a run's."""
 _LARGE = (".distcp", ".safetensors")
-_SHAPE = {
-    "step": int,
-    "updates": int,
-    "layout": dict,
-    "files": dict,
-    "added": list,
-    "identity": {"model": {"config": dict}, "plugins": dict, "dataset": dict},
-    "config": {"model": {"name": str | None}, "dataset": dict, "training": dict},
-}
 
 
 class Damaged(LightronError):
@@ -48,14 +39,6 @@ def describe_file(path: Path) -> dict[str, int]:
 
 def _checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
-
-
-def _has_shape(value: Any, shape: Any) -> bool:
-    if not isinstance(shape, dict):
-        return isinstance(value, shape)
-    return isinstance(value, dict) and all(
-        key in value and _has_shape(value[key], inner) for key, inner in shape.items()
-    )
 
 
 @dataclass(frozen=True)
@@ -85,9 +68,9 @@ class Checkpoint:
                 f"{FORMAT}. It was written by release {manifest.get('lightron')}; install that "
                 "or newer."
             )
-        if not _has_shape(manifest, _SHAPE) or "model/config.json" not in manifest["files"]:
+        if not is_complete(manifest):
             raise self._damage(f"{MANIFEST} lacks a part, or has one of the wrong kind")
-        return dict(manifest)
+        return upgraded(manifest)
 
     @cached_property
     def stated_step(self) -> int | None:
@@ -193,7 +176,7 @@ class CheckpointFolder:
 
     def __init__(self, output_dir: Path) -> None:
         self.path = output_dir / "checkpoints"
-        self.place = ObjectStore(output_dir) if is_url(output_dir) else Disk(output_dir)
+        self.location = ObjectStore(output_dir) if is_url(output_dir) else Disk(output_dir)
 
     def newest_first(self) -> list[Checkpoint]:
         """By their manifests, since a user may have copied one under another step's name."""
@@ -205,34 +188,36 @@ class CheckpointFolder:
             return step, _is_ours(checkpoint)
 
         try:
-            return sorted(map(Checkpoint, self.place.steps()), key=age, reverse=True)
+            return sorted(map(Checkpoint, self.location.steps()), key=age, reverse=True)
         except OSError as error:
             raise LightronError(f"{self.path} cannot be read: {error.strerror}.") from None
 
     def make_room(self, step: int) -> None:
         """What has that step's name already is a user's copy of another."""
         if is_there(target := self.path / f"step-{step}"):
-            self.place.move(target, self._free_name(f"kept-{target.name}"))
+            self.location.move(target, self._free_name(f"kept-{target.name}"))
 
     def publish(self, step: int, manifest: dict[str, Any]) -> None:
         manifest = json.loads(json.dumps(manifest))  # the checksum is of what a reader will see
         stored = {"crc32": _checksum(manifest), "manifest": manifest}
-        write_durably(self.place.workplace(step) / MANIFEST, json.dumps(stored, indent=1).encode())
-        self.place.publish(step)
+        write_durably(
+            self.location.workplace(step) / MANIFEST, json.dumps(stored, indent=1).encode()
+        )
+        self.location.publish(step)
 
     def prune(self, keep: int, spared: Collection[int] = ()) -> None:
         """One that is being read stays until the next time."""
         for checkpoint in list(filter(_is_ours, self.newest_first()))[keep:]:
-            if checkpoint.stated_step in spared or checkpoint.manifest.get("permanent"):
+            if checkpoint.stated_step in spared or checkpoint.manifest["permanent"]:
                 continue
             with checkpoint.locked(exclusive=True) as unread:
                 if unread:
-                    self.place.withdraw(checkpoint.path)
-        self.place.clear_unfinished()
+                    self.location.withdraw(checkpoint.path)
+        self.location.clear_unfinished()
 
     def set_aside(self, checkpoint: Checkpoint) -> Path:
         target = self._free_name(f"damaged-{checkpoint.path.name}")
-        self.place.move(checkpoint.path, target)
+        self.location.move(checkpoint.path, target)
         return target
 
     def _free_name(self, name: str) -> Path:

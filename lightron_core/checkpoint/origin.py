@@ -31,9 +31,9 @@ class Origin:
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Origin | None":
-        """None for a checkpoint of release 0.1."""
+        """None if the checkpoint does not say."""
         manifest = checkpoint.manifest
-        if "links" not in manifest:
+        if manifest["links"] is None:
             return None
         links = [Link(*json.loads(link)) for link in manifest["links"]]
         files = []
@@ -41,5 +41,5 @@ class Origin:
             files.append(local_copy(checkpoint.path, [CARRIED]) / CARRIED)
         stored = SafetensorsWeights(files)
         carried = {key: stored.tensor(key) for key in stored.shapes}
-        others = (list(manifest.get(key, ())) for key in ("in_fp32", "base_changes"))
+        others = (list(manifest[key] or ()) for key in ("in_fp32", "base_changes"))
         return Origin(links, carried, manifest["is_converted"], *others)

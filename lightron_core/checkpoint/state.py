@@ -120,7 +120,7 @@ def restore(trainer: Trainer[Model], reader: Reader) -> list[str]:
     if ctx.is_second_model:
         return []
     trainer.optimizer.updates = manifest["updates"]
-    trainer.optimizer.recent_norms.norms.extend(manifest.get("recent_norms", []))
+    trainer.optimizer.recent_norms.norms.extend(manifest["recent_norms"])
     prefix = f"ranks/{ctx.mesh.rank}/"
     if is_same_layout:
         for key in reader.shapes:
@@ -140,7 +140,7 @@ def restore(trainer: Trainer[Model], reader: Reader) -> list[str]:
 def _restore_entries(trainer: Trainer[Model], reader: Reader, is_same_layout: bool) -> None:
     ctx = trainer.ctx
     shapes = {entry.name: entry.shape for entry in trainer.ctx.ledger}
-    # Release 0.1 ran most families through transformers' module, and saved that one's tensors.
+    # A run that began on the family of last resort has that module's tensors.
     keys = {key.removeprefix(WEIGHTS) for key in reader.shapes if key.startswith(WEIGHTS)}
     links = {link.name: link for link in best_links(trainer.model.naming, shapes, keys)}
     expected = stored_shapes(list(links.values()), shapes)

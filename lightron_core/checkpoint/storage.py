@@ -25,6 +25,7 @@ from lightron_core.cache import digest
 from lightron_core.checkpoint.folder import FROZEN, Checkpoint, Damaged
 from lightron_core.checkpoint.tensor_files import TypedTensor
 from lightron_core.errors import LightronError, first_line
+from lightron_core.torch_private import NAMES_IN_DCP_INDEX
 
 WEIGHTS = "weights/"
 Targets = dict[str, tuple[Box, Tensor]]
@@ -114,13 +115,12 @@ class _MetadataUnpickler(pickle.Unpickler):
     _ALLOWED = frozenset(
         [
             "torch.Size",
-            "torch.serialization._get_layout",
-            "torch.distributed.checkpoint.filesystem._StorageInfo",
+            *NAMES_IN_DCP_INDEX,
             *(
                 f"torch.distributed.checkpoint.metadata.{name}"
                 for name in (
                     *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties"),
-                    *("TensorStorageMetadata", "ChunkStorageMetadata", "_MEM_FORMAT_ENCODING"),
+                    *("TensorStorageMetadata", "ChunkStorageMetadata"),
                 )
             ),
         ]
@@ -190,7 +190,7 @@ class Reader(dcp.FileSystemReader):
     @cached_property
     def frozen_keys(self) -> set[str]:
         stored = self.metadata.storage_data.items()
-        return {index.fqn for index, place in stored if place.relative_path.startswith(FROZEN)}
+        return {index.fqn for index, at in stored if at.relative_path.startswith(FROZEN)}
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -223,10 +223,11 @@ class Reader(dcp.FileSystemReader):
 
 
 class CheckpointWeights:
-    """A checkpoint as the first weights of another run."""
+    """A checkpoint's weights, under Lightron's names."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._reader = Reader(checkpoint, checked=False)
+    def __init__(self, checkpoint: Checkpoint, checked: bool = False) -> None:
+        """Unless its files are `checked` already, each is compared with its checksum when read."""
+        self._reader = Reader(checkpoint, checked)
         stored = self._reader.shapes.items()
         self.shapes = {k.removeprefix(WEIGHTS): s for k, s in stored if k.startswith(WEIGHTS)}
 

@@ -60,7 +60,7 @@ class SafetensorsWeights:
     def __init__(self, files: Sequence[Path], block: Sequence[int] | None = None) -> None:
         """`block` is the size of the blocks that share a scale, if the config gives it."""
         self._files = files
-        self._homes: dict[str, Path] = {}
+        self._file_of: dict[str, Path] = {}
         self._kinds: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for file in files:
@@ -69,7 +69,7 @@ class SafetensorsWeights:
                     for key in stored.offset_keys():
                         part = stored.get_slice(key)
                         self.shapes[key] = tuple(part.get_shape())
-                        self._homes[key] = file
+                        self._file_of[key] = file
                         self._kinds[key] = part.get_dtype()
             except (OSError, SafetensorError) as error:
                 raise LightronError(f"{file}: cannot be read: {first_line(error)}") from None
@@ -81,7 +81,7 @@ class SafetensorsWeights:
         for key in self.shapes.keys() - self.quantised.keys():
             if self._kinds[key] not in _DTYPES:
                 raise LightronError(
-                    f"{self._homes[key]}: {key} is {self._kinds[key]}, but has no scale."
+                    f"{self._file_of[key]}: {key} is {self._kinds[key]}, but has no scale."
                 )
 
     def fingerprint(self) -> str:
@@ -120,7 +120,7 @@ class SafetensorsWeights:
         return self._stored(key, box.slices)
 
     def _stored(self, key: str, slices: tuple[slice, ...]) -> Tensor:
-        with safe_open(self._homes[key], "pt") as stored:  # closed at once, to unmap its pages
+        with safe_open(self._file_of[key], "pt") as stored:  # closed at once, to unmap its pages
             return stored.get_slice(key)[slices] if slices else stored.get_tensor(key)
 
 

@@ -12,9 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from lightron_core.config.options import Options, dotted, validate
+from lightron_core.config.options import Options, PluginChoice, dotted, validate
 from lightron_core.errors import LightronError
 
+DEFAULT_SOURCE = "auto"
 Column = Literal[
     "text", "messages", "prompt", "completion", "input_ids", "labels", "chosen", "rejected"
 ]
@@ -25,6 +26,10 @@ class SourceOptions(Options):
 
     name: str | list[str] | None = None
     """A file, glob, folder or URL, a list of them, a hub data set, or `builtin:python`."""
+    source: PluginChoice | None = None
+    """What reads it. By default the source that is named as its prefix or suffix, or `auto`."""
+    form: PluginChoice | None = None
+    """What makes examples of its records; by default the objective's form."""
     subset: str | None = None
     """The configuration of a hub data set."""
     split: str | None = None
@@ -55,6 +60,10 @@ class SourceOptions(Options):
         except LookupError:
             raise ValueError(f"{encoding!r} is no encoding that Python knows") from None
         return "utf-8-sig" if name == "utf-8" else name
+
+    @property
+    def names(self) -> list[str]:
+        return self.name if isinstance(self.name, list) else [str(self.name)]
 
 
 class MixtureSource(SourceOptions):

@@ -8,10 +8,9 @@ from typing import Any
 from lightron_core.config.options import KeyPath, dotted, validate
 from lightron_core.config.schema import Config
 from lightron_core.config.training import drop_other_forms
-from lightron_core.config.yaml_reader import MAX_CHARACTERS, Document, read_yaml
+from lightron_core.config.yaml_reader import Document, read_yaml, read_yaml_file
 from lightron_core.errors import LightronError, nearest_path, suggest
 from lightron_core.remote import as_path
-from lightron_core.textfile import open_text
 
 
 def read_config_file(path: str | Path) -> Document:
@@ -20,8 +19,7 @@ def read_config_file(path: str | Path) -> Document:
         raise LightronError(f"{path} is a run's folder. Its config is {path}/resolved.yaml.")
     if not file.exists():
         raise LightronError(f"{path}: there is no such file. {nearest_path(file)}".strip())
-    with open_text(file) as stream:
-        document = read_yaml(stream.read(MAX_CHARACTERS + 1), str(path))
+    document = read_yaml_file(file)
     if not isinstance(document.value, dict):
         found = "nothing" if document.value is None else f"{document.value!r:.60}"
         raise LightronError(

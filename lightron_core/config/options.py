@@ -3,7 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from lightron_core.errors import LightronError, suggest
 
@@ -38,9 +46,12 @@ def dotted(path: Sequence[str | int]) -> str:
 
 
 def validate(
-    model: type[OptionsT], values: Mapping[str, Any], place: Callable[[KeyPath], str]
+    model: type[OptionsT], values: Mapping[str, Any], place: str | Callable[[KeyPath], str]
 ) -> OptionsT:
-    """Build `model` from `values`, or raise one error with a line for each mistake."""
+    """Build `model` from `values`, or raise one error with a line for each mistake.
+
+    `place` says where the values stand or, as a function, where a path of keys does.
+    """
     try:
         return model.model_validate(values)
     except ValidationError as error:
@@ -50,7 +61,8 @@ def validate(
     lines: dict[KeyPath, str] = {}
     for mistake in mistakes:
         path, section = _follow(model, mistake["loc"])
-        lines.setdefault(path, f"{place(path)}: {_explain(mistake, section, model)}")
+        where = place(path) if callable(place) else f"{place}: {dotted(path)}".removesuffix(": ")
+        lines.setdefault(path, f"{where}: {_explain(mistake, section, model)}")
     raise LightronError("\n".join(list(lines.values())[:10]))
 
 
@@ -95,3 +107,25 @@ def _explain(mistake: Any, section: type[Options], root: type[Options]) -> str:
         hint = suggest(found, mistake["ctx"]["expected"].split("'")[1::2])
         return f"{message} {hint}" if hint.endswith("?") else message
     return message
+
+
+class PluginChoice(Options):
+    """A component of any kind: a name alone, or `name: {options}`."""
+
+    name: str
+    options: dict[str, Any]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_yaml(cls, item: Any) -> Any:
+        if isinstance(item, str):
+            return {"name": item, "options": {}}
+        if isinstance(item, dict) and len(item) == 1:
+            [(name, options)] = item.items()
+            if isinstance(options, dict | None):
+                return {"name": name, "options": options or {}}
+        raise ValueError(f"write one plugin an item, as `name` or `name: {{size: 2}}`, not {item}")
+
+    @model_serializer
+    def _to_yaml(self) -> Any:
+        return {self.name: self.options} if self.options else self.name

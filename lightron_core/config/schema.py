@@ -8,36 +8,19 @@ from pydantic import (
     PositiveInt,
     WrapSerializer,
     WrapValidator,
-    model_serializer,
     model_validator,
 )
 
 from lightron_core.config.data import DatasetOptions, EvalOptions, changed_data
-from lightron_core.config.options import Options
+from lightron_core.config.options import Options, PluginChoice
 from lightron_core.config.training import Phase, TrainingOptions, drop_other_forms
 from lightron_core.remote import as_path, is_url
 
+LAST_RESORT = "transformers"
+"""The family of a model that no other family builds."""
 
-class PluginChoice(Options):
-    """A plugin, family, objective or optimizer: a name alone, or `name: {options}`."""
 
-    name: str
-    options: dict[str, Any]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_yaml(cls, item: Any) -> Any:
-        if isinstance(item, str):
-            return {"name": item, "options": {}}
-        if isinstance(item, dict) and len(item) == 1:
-            [(name, options)] = item.items()
-            if isinstance(options, dict | None):
-                return {"name": name, "options": options or {}}
-        raise ValueError(f"write one plugin an item, as `name` or `name: {{size: 2}}`, not {item}")
-
-    @model_serializer
-    def _to_yaml(self) -> Any:
-        return {self.name: self.options} if self.options else self.name
+_REPORTERS = "console", "curve"
 
 
 class ModelOptions(Options):
@@ -112,8 +95,12 @@ class WandbOptions(Options):
 
 
 class LoggingOptions(Options):
-    """Where metrics go besides metrics.jsonl and loss.svg."""
+    """Where metrics go besides metrics.jsonl."""
 
+    reporters: list[PluginChoice] = []
+    """More reporters, each a name or a name with its options."""
+    default_reporters: list[PluginChoice] = list(map(PluginChoice.model_validate, _REPORTERS))
+    """Those that every run has. `[]` leaves only warnings on the console."""
     wandb: WandbOptions | None = None
     """Log to Weights & Biases. `true` takes the defaults."""
     tensorboard: bool = False
@@ -127,6 +114,17 @@ class LoggingOptions(Options):
         if isinstance(values, dict) and isinstance(values.get("wandb"), bool):
             return {**values, "wandb": {} if values["wandb"] else None}
         return values
+
+    @property
+    def choices(self) -> list[PluginChoice]:
+        """All reporters, with those that the keys `wandb`, `tensorboard` and `sample` stand for."""
+        short: dict[str, Any] = {
+            "tensorboard": {} if self.tensorboard else None,
+            "wandb": self.wandb and self.wandb.model_dump(),
+            "sample": None if self.sample is None else {"prompt": self.sample},
+        }
+        named = ({name: options} for name, options in short.items() if options is not None)
+        return [*self.default_reporters, *self.reporters, *map(PluginChoice.model_validate, named)]
 
 
 def _folder(value: Any, validate: Any) -> Path:
@@ -154,6 +152,8 @@ class Config(Options):
     """What is minimised: a name, or one name with its options."""
     optimizer: PluginChoice = PluginChoice.model_validate("adamw")
     """How the weights are updated: a name, or one name with its options."""
+    kernels: list[PluginChoice] | None = None
+    """The kernel sets to try, in order; by default all that are installed. `[]` takes none."""
     eval: EvalOptions | None = None
     training: TrainingOptions = TrainingOptions()
     phases: list[Phase] = []

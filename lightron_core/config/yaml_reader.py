@@ -1,13 +1,19 @@
-"""YAML without its traps: `3e-4` is a number, `no` a word, `010` ten, a repeated key an error."""
+"""YAML without its traps: `3e-4` is a number, `no` a word, `010` ten, a repeated key an error.
+
+PyYAML parses. Values are built here, to keep each key's line, and to refuse a file past a limit
+before its aliases are expanded.
+"""
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from lightron_core.config.options import KeyPath, dotted
 from lightron_core.errors import LightronError
+from lightron_core.textfile import open_text
 
 MAX_CHARACTERS = 256 * 1024
 MAX_DEPTH = 32
@@ -66,7 +72,7 @@ class Document:
     lines: dict[KeyPath, int] = field(default_factory=dict)
     _values: int = 0
 
-    def _build(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
+    def build(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
         self._values += 1
         _check_limits(depth, self._values, node.start_mark)
         self.lines.setdefault(path, node.start_mark.line + 1)
@@ -75,7 +81,7 @@ class Document:
         if isinstance(node, yaml.ScalarNode):
             return _scalar(node)
         if isinstance(node, yaml.SequenceNode):
-            return [self._build(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
+            return [self.build(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
@@ -86,7 +92,7 @@ class Document:
                 first = self.lines[*path, key]
                 raise _problem(f"duplicate key {dotted((*path, key))}, first on line {first}", mark)
             self.lines[*path, key] = mark.line + 1
-            value = self._build(value_node, (*path, key), depth + 1)
+            value = self.build(value_node, (*path, key), depth + 1)
             if key != "<<":
                 own[key] = value
                 continue
@@ -108,7 +114,7 @@ def read_yaml(text: str, origin: str) -> Document:
     document = Document()
     try:
         if (node := yaml.compose("\n".join(lines), _Composer)) is not None:
-            document.value = document._build(node, (), 1)
+            document.value = document.build(node, (), 1)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = str(error.problem)
@@ -124,3 +130,8 @@ def read_yaml(text: str, origin: str) -> Document:
         line = text.count("\n", 0, error.position) + 1
         raise LightronError(f"{origin}:{line}: control characters are not allowed.") from None
     return document
+
+
+def read_yaml_file(path: Path) -> Document:
+    with open_text(path) as stream:
+        return read_yaml(stream.read(MAX_CHARACTERS + 1), str(path))

@@ -1,1 +1,1 @@
-"""From sources to rows: records, examples, cached tokens, packed rows, and their order."""
+"""From a source's records, through a form, to cached tokens, packed rows and their order."""

@@ -46,8 +46,8 @@ class Corpus:
         """The rows of the first phase's sources, unless they are streamed."""
         return self._data.training
 
-    def training_row(self, place: int) -> Row:
-        key, turn = self._turns_at(place).source_of(place)
+    def training_row(self, slot: int) -> Row:
+        key, turn = self._turns_at(slot).source_of(slot)
         return self._sound(lambda: self._data.sources[key].row(turn))
 
     def evaluation_row(self, index: int) -> Row:
@@ -57,17 +57,17 @@ class Corpus:
             index = index - count
         return self._sound(lambda: self._data.evaluation[source][index])
 
-    def by_lane(self, places: range) -> Sequence[int]:
-        """A step's places, in an order in which each rank's share keeps to the same few lanes."""
-        turns = self._turns_at(places.start)
+    def by_lane(self, slots: range) -> Sequence[int]:
+        """A step's slots, in an order in which each rank's share keeps to the same few lanes."""
+        turns = self._turns_at(slots.start)
 
-        def lane_of(place: int) -> tuple[float, str]:
-            key, turn = turns.source_of(place)
+        def lane_of(slot: int) -> tuple[float, str]:
+            key, turn = turns.source_of(slot)
             lanes = self._data.sources[key].lanes
             return turn % lanes / lanes, key
 
         has_lanes = any(self._data.sources[key].lanes > 1 for key in turns.keys)
-        return sorted(places, key=lane_of) if has_lanes else places
+        return sorted(slots, key=lane_of) if has_lanes else slots
 
     def cursors(self) -> Cursors:
         return {
@@ -93,12 +93,12 @@ class Corpus:
                 found = {lane: cursor.allowing_changes() for lane, cursor in found.items()}
             stream.restore(found)
 
-    def resume(self, manifest: dict[str, Any], has_older_rules: bool) -> None:
+    def resume(self, manifest: dict[str, Any]) -> None:
         """Go on from a checkpoint that was accepted. A stream may have been mended since."""
         stored, step = manifest["identity"], manifest["step"]
         sections = [(stored["dataset"], self.facts.identity)] + [
             (each["dataset"], self.facts.phases[start]["dataset"])
-            for start, each in stored.get("phases", {}).items()
+            for start, each in stored["phases"].items()
             if int(start) <= step and start in self.facts.phases
         ]
         was = {
@@ -106,15 +106,15 @@ class Corpus:
             for before, now in sections
             for old, new in zip(before.get("tokens", ()), now["tokens"], strict=False)
         }
-        may_differ = set(self.facts.revised if has_older_rules else ())
+        may_differ = set(
+            self.facts.revised if manifest["token_rules"] < self.facts.revision else ()
+        )
         for stream in self._streams.values():
             old = was.get(stream.key, stream.key)
-            stream.first_key, stream.lanes = manifest.get("streams", {}).get(
-                old, (old, stream.lanes)
-            )
+            stream.first_key, stream.lanes = manifest["streams"].get(old, (old, stream.lanes))
             if old != stream.key and stream.is_shuffled:  # its shards' borders have moved
                 may_differ.add(stream.key)
-        self.restore(manifest.get("cursors", {}), may_differ)
+        self.restore(manifest["cursors"], may_differ)
 
     def reading(self, rows: int) -> Iterator[tuple[str, int, float | None]]:
         """For each source: its name, its part of the run's first `rows`, and that in epochs."""
@@ -123,9 +123,9 @@ class Corpus:
             epochs = source.epochs(turns[key]) if isinstance(source, PreparedSource) else None
             yield self._data.names[key], turns[key], epochs
 
-    def _turns_at(self, place: int) -> PhaseMixture:
+    def _turns_at(self, slot: int) -> PhaseMixture:
         mixes = self._data.mixes
-        return mixes[bisect_right(mixes, place, key=lambda mix: mix.first_row) - 1]
+        return mixes[bisect_right(mixes, slot, key=lambda mix: mix.first_row) - 1]
 
     def _open(self, progress: Progress) -> OpenedData:
         sources = sum(len(phase.dataset.sources) for phase in self._config.by_phase().values())

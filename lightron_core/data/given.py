@@ -1,53 +1,57 @@
 """Rows from records that a program passes, one example a row."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from lightron_core.batches import NO_TARGET, SIDE, Row
-from lightron_core.config import Config
-from lightron_core.config.phases import PhaseSchedule
-from lightron_core.data.encoding import ChatSettings, Encoder
-from lightron_core.data.examples import Tokens
+from lightron_core.data.examples import Record, Tokens
+from lightron_core.data.form import Findings, Form, FormSetting, form_for
 from lightron_core.data.packing import with_positions_by_side
-from lightron_core.data.records import Columns, Record
-from lightron_core.data.values import error_at
-from lightron_core.loading.source import ModelSource
+from lightron_core.errors import error_at
 from lightron_core.model.objective import Objective
+
+_OF_SINGLE_EXAMPLES = {"input_ids", "text", "completion"}
 
 
 class RowMaker:
-    def __init__(self, config: Config, model: ModelSource) -> None:
-        self._dataset, self._vocab = config.dataset, model.vocab_size
-        self._told: list[str] = []
-        self._length = PhaseSchedule(config).longest_row
-        chat = ChatSettings.of(config.dataset)
-        self.encoder = Encoder(model.tokenizer, chat, self._length, overlong="error")
+    """Nothing is cut or dropped, so each record has its row."""
 
-    def rows(self, records: Sequence[Mapping[str, Any]], objective: Objective) -> list[Row]:
-        """Nothing is cut or dropped, so each record has its row."""
-        columns = Columns(self._dataset.columns, objective, self._dataset.ignored_columns)
-        examples = []
-        for number, values in enumerate(records):
-            place = f"examples[{number}]"
-            if isinstance(values, Mapping):  # tensors and arrays stand for lists
-                values = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items()}
-            if not (example := columns.example(Record(place, values), self.encoder.notices.add)):
-                raise error_at(place, "this example is empty")
-            examples.append((place, *example))
-        encoded = self.encoder.encode(examples)
-        return [self._row(each[0], tokens) for each, tokens in zip(examples, encoded, strict=True)]
+    def __init__(self, setting: FormSetting, vocab_size: int) -> None:
+        self._setting, self._vocab = replace(setting, overlong="error"), vocab_size
+        self._length = setting.seq_length
+        self._forms: dict[str, Form] = {}
 
-    def new_warnings(self) -> list[str]:
-        """Each kind is given once."""
-        warnings = self.encoder.notices.warnings(but=self._told)
-        self._told = self.encoder.notices.kinds
-        return warnings
+    @property
+    def findings(self) -> list[Findings]:
+        return [form.findings for form in self._forms.values()]
 
-    def _row(self, place: str, tokens: Tokens) -> Row:
-        if not len(ids := tokens.ids):
-            raise error_at(place, "an answer of this pair is empty")
+    def for_training(self, records: Sequence[Mapping[str, Any]]) -> list[Row]:
+        return self._rows(records, self._form("training", self._setting.objective))
+
+    def for_scoring(self, records: Sequence[Mapping[str, Any]]) -> list[Row]:
+        """They need none of the objective's fields, and may be single examples under any."""
+        trained = self._setting.objective
+        plain = Objective(trained.name, trained.place, None)
+        if trained.documents == 1 or not any(_OF_SINGLE_EXAMPLES & set(each) for each in records):
+            vars(plain).update(form=trained.form, documents=trained.documents)
+        return self._rows(records, self._form(f"scoring {plain.form}", plain))
+
+    def _form(self, purpose: str, objective: Objective) -> Form:
+        if purpose not in self._forms:
+            self._forms[purpose] = form_for(replace(self._setting, objective=objective))
+        return self._forms[purpose]
+
+    def _rows(self, given: Sequence[Mapping[str, Any]], form: Form) -> list[Row]:
+        records = [Record(f"examples[{n}]", _with_lists(values)) for n, values in enumerate(given)]
+        encoded = zip(records, form.encode(records), strict=True)
+        return [self._row(record.place, tokens) for record, tokens in encoded]
+
+    def _row(self, place: str, tokens: Tokens | None) -> Row:
+        if not tokens or not len(ids := tokens.ids):
+            raise error_at(place, "an answer in it is empty" if tokens else "this example is empty")
         labels = tokens.ids if tokens.labels is None else tokens.labels
         if SIDE not in tokens.fields and len(ids) > self._length + 1:
             raise error_at(
@@ -64,3 +68,10 @@ class RowMaker:
             row[name] = values if name == SIDE else np.append(values[1:], 0)
         kept = None if SIDE in row else self._length  # the last token is only a target
         return with_positions_by_side({name: values[:kept] for name, values in row.items()})
+
+
+def _with_lists(values: Any) -> Any:
+    """Tensors and arrays stand for lists."""
+    if not isinstance(values, Mapping):
+        return values
+    return {key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()}

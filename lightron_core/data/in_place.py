@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from lightron_core.cache import CachedArray, cached, file_stamps
-from lightron_core.config.data import SourceOptions
 from lightron_core.data.examples import Tokens
-from lightron_core.data.token_files import TokenFile, no_separator
+from lightron_core.data.form import Findings
+from lightron_core.data.inputs import Input
 from lightron_core.data.tokens import Progress
 
 _SAMPLES, _SAMPLE_TOKENS = 8, 256  # of each file, by which a resume tells it from another
@@ -20,18 +20,12 @@ _SAMPLES, _SAMPLE_TOKENS = 8, 256  # of each file, by which a resume tells it fr
 class TokenFileStore:
     has_labels = False
 
-    def __init__(
-        self,
-        paths: list[Path],
-        left_out: int,
-        options: SourceOptions,
-        vocab: int,
-        progress: Progress,
-    ) -> None:
-        self._files = [TokenFile(path, options, vocab) for path in paths]
+    def __init__(self, data: Input, progress: Progress) -> None:
+        options, self._files = data.options, data.records.id_files()
         self._starts = list(accumulate((file.length for file in self._files), initial=0))
-        self._separator = options.separator_id
-        self._most, self._progress, self.left_out = options.max_samples, progress, left_out
+        self._separator, self._most = options.separator_id, options.max_samples
+        self._progress, self.left_out = progress, data.records.left_out
+        paths = [file.path for file in self._files]
         stamps = file_stamps([*paths, *(file.index for file in self._files if file.index)])
         how = options.model_dump(include={"max_samples", "token_dtype", "separator_id"})
         folder, self.facts = cached("borders", [stamps, how], self._write)
@@ -82,9 +76,11 @@ class TokenFileStore:
             "targets": tokens - count,
             "longest": longest,
             "empty": 0,
-            "is_text": False,
-            "is_chat": False,
-            "revised": False,
+            **Findings().as_facts(),
             "warnings": [] if is_separated else [no_separator(self._separator, "the files")],
             "content": content.hexdigest()[:24],
         }
+
+
+def no_separator(separator: int | None, where: str) -> str:
+    return f"separator_id {separator} never occurs in {where}, so no document ends there"

@@ -1,8 +1,9 @@
 """Opens each phase's sources, at the turns that they have reached, and those for evaluation."""
 
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from lightron_core.cache import digest
@@ -10,14 +11,14 @@ from lightron_core.config import Config
 from lightron_core.config.data import SourceOptions
 from lightron_core.config.phases import PhaseSchedule
 from lightron_core.data.in_place import TokenFileStore
+from lightron_core.data.inputs import Input, evaluation_inputs, training_inputs
 from lightron_core.data.order import PhaseMixture
 from lightron_core.data.packing import PackedRows, Packing
 from lightron_core.data.prepared import PreparedSource, checked_rows, describe, open_store
-from lightron_core.data.readers import FORMATS, PLAIN_TEXT, TOKEN_FILES, format_of
-from lightron_core.data.sources import Found, find_sources
 from lightron_core.data.stream.source import StreamedSource
 from lightron_core.data.tokens import Progress
-from lightron_core.errors import LightronError, counted
+from lightron_core.errors import LightronError
+from lightron_core.loading.hub import is_hub_name
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.objective import make_objective
 from lightron_core.remote import is_url
@@ -40,7 +41,9 @@ class CorpusFacts:
     has_prompts: bool
     is_chat: bool
     revised: list[str]
-    """The hashes of the sources of which an earlier release may have made other token ids."""
+    """The hashes of the sources of which an earlier revision of their form made other ids."""
+    revision: int
+    """The highest of its forms'."""
     streams: list[str]
     """Those of the streams."""
     row_length: float
@@ -64,35 +67,21 @@ def short_documents(length: float, seq_length: int) -> str | None:
     )
 
 
-def training_sources(config: Config, phase: int = 0) -> dict[str, SourceOptions]:
-    """Each source by its place in the config. `config` has the values of `phase`."""
-    section = f"phases[{phase - 1}].dataset" if phase else "dataset"
-    if not config.dataset.mixture:
-        return {f"{section}.name": config.dataset.sources[0]}
-    return {f"{section}.mixture[{n}]": source for n, source in enumerate(config.dataset.sources)}
-
-
-def evaluation_sources(config: Config) -> list[SourceOptions]:
-    """Those that are read for evaluation alone."""
-    options, sources = config.eval, config.dataset.sources
-    if not options or options.holdout:
-        return []
-    changes = options.model_dump(include={"split", "max_samples"})
-    if options.name:
-        sources = sources[:1]
-        if options.name != sources[0].name:
-            changes |= {"name": options.name, "subset": None, "revision": None}
-            if (suffix := format_of(Path(str(options.name)))) in FORMATS:
-                changes |= {"token_dtype": None, "separator_id": None}
-            if suffix in {*FORMATS, *TOKEN_FILES} - set(PLAIN_TEXT):
-                changes["text_unit"] = "auto"
-    return [source.model_copy(update=changes) for source in sources]
+def sampled_document_lengths(config: Config, model: ModelSource) -> list[float]:
+    """Of each source that is on this machine: the mean, judged by its first records."""
+    lengths = []
+    for options in config.dataset.sources:
+        if options.name and not any(is_hub_name(name) or is_url(name) for name in options.names):
+            with suppress(LightronError):
+                stream = StreamedSource(Input(options, "dataset", config, model), seed=0)
+                lengths.append(stream.facts["document_length"])
+    return lengths
 
 
 class OpenedData:
     def __init__(self, config: Config, model: ModelSource, progress: Progress) -> None:
         self._config, self._model, self._progress = config, model, progress
-        self._objective = make_objective(config)
+        self._objective = make_objective(config.objective)
         self._schedule = PhaseSchedule(config)
         self.sources: dict[str, PreparedSource | StreamedSource] = {}
         self.names: dict[str, str] = {}
@@ -125,7 +114,8 @@ class OpenedData:
             is_text=any(facts["is_text"] for facts in self._found),
             has_prompts=any(facts["is_text"] and facts["has_labels"] for facts in self._found),
             is_chat=is_chat,
-            revised=[facts["content"] for facts in self._found if facts["revised"]],
+            revised=[facts["content"] for facts in self._found if facts["is_revised"]],
+            revision=max(facts["revision"] for facts in self._found),
             streams=[s.key for s in self.sources.values() if isinstance(s, StreamedSource)],
             row_length=min((rows.facts["tokens"] / len(rows) for rows in self.training), default=1),
             epoch_rows=sum(map(len, self.training)),
@@ -141,12 +131,12 @@ class OpenedData:
         config = self._schedule.configs[phase]
         first_row = self._schedule.first_rows[phase]
         dataset, objective = config.dataset, self._objective
-        if dataset.cross_document and (objective.pairs or objective.fields):
+        if dataset.cross_document and (objective.documents > 1 or objective.fields):
             raise LightronError("dataset.cross_document: this objective needs its examples apart.")
         earlier = self.mixes[-1].turns_before(first_row) if self.mixes else Counter[str]()
         keys: list[str] = []
-        for place, source in training_sources(config, phase).items():
-            keys.append(self._open_source(source, phase, place, keys, earlier))
+        for data in training_inputs(config, self._model, phase):
+            keys.append(self._open_source(data, phase, keys, earlier))
         longest = max(facts["document_length"] for facts in self._found[-len(keys) :])
         warning = short_documents(longest, config.training.seq_length)
         if warning and not dataset.cross_document and dataset.packing == "concat":
@@ -164,21 +154,14 @@ class OpenedData:
         return {"dataset": identity, "training": sizes}
 
     def _open_source(
-        self,
-        options: SourceOptions,
-        phase: int,
-        place: str,
-        others: list[str],
-        earlier: Counter[str],
+        self, data: Input, phase: int, others: list[str], earlier: Counter[str]
     ) -> str:
         """Returns its key, which is the same in each phase that reads the same tokens."""
         config = self._schedule.configs[phase]
         start = self._schedule.starts[phase]
-        dataset = config.dataset
-        objective = self._objective
-        found = find_sources(options, place, self._model.hub)
-        self._warnings += _passed_over(found, place)
-        files = _files_of(found, options)
+        dataset, options, place = config.dataset, data.options, data.place
+        self._warnings += [f"{place}: {warning}" for warning in data.records.warnings]
+        files = data.records.origins()
         origin = digest([files, options.model_dump(exclude={"weight", "name", "ignored_columns"})])
         if not phase:
             self._held_out.add(origin)
@@ -190,12 +173,12 @@ class OpenedData:
                 "phase's source as it is in a `mixture`"
             )
         packing = Packing.of(
-            config, objective.pairs, self._holdout if origin in self._held_out else 0.0
+            config, self._objective.documents, self._holdout if origin in self._held_out else 0.0
         )
         if dataset.streaming:
             if packing.holdout:
                 raise LightronError(f"{place}: a stream would read what eval.holdout holds out.")
-            stream = StreamedSource(options, config, self._model, objective, place)
+            stream = StreamedSource(data, config.training.seed)
             key = _key(stream.key, others)
             kept = self.sources.setdefault(key, stream)
             assert isinstance(kept, StreamedSource)
@@ -203,7 +186,7 @@ class OpenedData:
             facts = stream.facts
             description = stream.describe()
         else:
-            store = open_store(options, config, self._model, objective, place, self._progress)
+            store = open_store(data, self._progress)
             rows = checked_rows(store, packing, dataset.cross_document, options.name, place)
             key = _key(store.facts["content"], others)
             kept = self.sources.setdefault(
@@ -217,7 +200,7 @@ class OpenedData:
                 "document_length": rows.facts["tokens"] / rows.facts["examples"],
             }
             description = describe(rows, True)
-        self._found.append(facts)
+        self._found.append(facts | {"revision": data.form.revision})
         self.names.setdefault(key, _name(options))
         self._warnings += facts["warnings"]
         if facts["is_text"] and facts["has_labels"] and packing.method == "concat":
@@ -240,13 +223,11 @@ class OpenedData:
         config = self._config
         most = self._config.eval.max_samples if self._config.eval else None
         packing = replace(
-            Packing.of(config, self._objective.pairs, self._holdout), max_samples=most
+            Packing.of(config, self._objective.documents, self._holdout), max_samples=most
         )
-        sources: list[Any] = evaluation_sources(config)
-        stores = [
-            open_store(s, config, self._model, self._objective, "eval", self._progress)
-            for s in sources
-        ]
+        inputs = evaluation_inputs(config, self._model)
+        sources: Sequence[SourceOptions] = [data.options for data in inputs]
+        stores = [open_store(data, self._progress) for data in inputs]
         if self._holdout:
             sources = config.dataset.sources
             stores = [rows.store for rows in self.training]
@@ -265,29 +246,8 @@ class OpenedData:
         return counts
 
 
-def _files_of(found: list[Found], options: SourceOptions) -> list[str]:
-    """What a source reads, however its name is spelled."""
-    files = [file for each in found for file in each.files]
-    on_hub = [
-        f"{each.name} ({options.subset}, {options.split or 'train'})"
-        for each in found
-        if each.commit
-    ]
-    return [str(file if is_url(file) else file.resolve()) for file in files] + on_hub
-
-
-def _passed_over(found: list[Found], place: str) -> list[str]:
-    return [
-        f"{place}: {each.name} is read without {counted(len(each.passed_over), 'file')} of "
-        f"another kind, such as {each.passed_over[0].name}"
-        for each in found
-        if each.passed_over
-    ]
-
-
 def _name(source: SourceOptions) -> str:
-    names = source.name if isinstance(source.name, list) else [str(source.name)]
-    return "+".join(names) + (f":{source.subset}" if source.subset else "")
+    return "+".join(source.names) + (f":{source.subset}" if source.subset else "")
 
 
 def _key(content: str, others: list[str]) -> str:

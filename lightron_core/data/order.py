@@ -1,4 +1,4 @@
-"""The endless order of training rows. Any place in it is computed directly, without state."""
+"""The endless order of training rows. Any slot of it is computed directly, without state."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,10 +25,10 @@ def shuffled(index: int, count: int, *keys: object) -> int:
 
 
 class Mixture:
-    """Whose turn each place in the order is. A source's turns are evenly spaced.
+    """Whose turn each slot in the order is. A source's turns are evenly spaced.
 
-    The first source takes its share of all places, the second its share of those that are left,
-    and so on. That is worked out for a block of places at a time, so that the cost of one place
+    The first source takes its share of all slots, the second its share of those that are left,
+    and so on. That is worked out for a block of slots at a time, so that the cost of one slot
     does not grow with the number of sources.
     """
 
@@ -39,17 +39,17 @@ class Mixture:
         self._block_size = 4 * len(weights)
         self._block = lru_cache(maxsize=8)(self._deal)
 
-    def source_of(self, place: int) -> tuple[int, int]:
-        """The source whose turn `place` is, and how many turns it has had."""
-        number, offset = divmod(place, self._block_size)
+    def source_of(self, slot: int) -> tuple[int, int]:
+        """The source whose turn `slot` is, and how many turns it has had."""
+        number, offset = divmod(slot, self._block_size)
         return self._block(number)[offset]
 
-    def turns_before(self, place: int) -> list[int]:
-        """How many of the places before `place` each source has had."""
+    def turns_before(self, slot: int) -> list[int]:
+        """How many of the slots before `slot` each source has had."""
         turns = []
         for part, whole in self._shares:
-            turns.append(_turns_before(place, part, whole))
-            place -= turns[-1]
+            turns.append(_turns_before(slot, part, whole))
+            slot -= turns[-1]
         return turns
 
     def _deal(self, number: int) -> dict[int, tuple[int, int]]:
@@ -59,15 +59,15 @@ class Mixture:
         for source, (part, whole) in enumerate(self._shares):
             before, after = (_turns_before(p, part, whole) for p in (first, first + len(free)))
             for turn in reversed(range(before, after)):
-                place = ((2 * turn + 1) * whole - 1) // (2 * part)
-                turns[free.pop(place - first)] = source, turn
+                slot = ((2 * turn + 1) * whole - 1) // (2 * part)
+                turns[free.pop(slot - first)] = source, turn
             first -= before
         return turns
 
 
-def _turns_before(place: int, part: int, whole: int) -> int:
-    """`place * part / whole`, rounded half up."""
-    return (2 * place * part + whole) // (2 * whole)
+def _turns_before(slot: int, part: int, whole: int) -> int:
+    """`slot * part / whole`, rounded half up."""
+    return (2 * slot * part + whole) // (2 * whole)
 
 
 @dataclass
@@ -83,10 +83,10 @@ class PhaseMixture:
     def __post_init__(self) -> None:
         self._mixture = Mixture(self.weights)
 
-    def source_of(self, place: int) -> tuple[str, int]:
-        number, turn = self._mixture.source_of(place - self.first_row)
+    def source_of(self, slot: int) -> tuple[str, int]:
+        number, turn = self._mixture.source_of(slot - self.first_row)
         return self.keys[number], self.earlier[self.keys[number]] + turn
 
-    def turns_before(self, place: int) -> Counter[str]:
-        own = self._mixture.turns_before(place - self.first_row)
+    def turns_before(self, slot: int) -> Counter[str]:
+        own = self._mixture.turns_before(slot - self.first_row)
         return self.earlier + Counter(dict(zip(self.keys, own, strict=True)))

@@ -37,12 +37,12 @@ class Packing:
     max_samples: int | None = None
 
     @staticmethod
-    def of(config: Config, pairs: bool, holdout: float = 0.0) -> "Packing":
+    def of(config: Config, documents: int, holdout: float = 0.0) -> "Packing":
         dataset, length = config.dataset, config.training.seq_length
         method = dataset.packing
-        if pairs:  # never cut, and with room for both answers
+        if documents > 1:  # an example is never cut, and each of its documents has room
             method = "none" if method == "none" else "whole"
-            length = 2 * length
+            length = documents * length
         reorders = dataset.shuffle and method == "whole"
         return Packing(method, length, dataset.overlong, reorders, holdout)
 
@@ -72,17 +72,19 @@ class PackedRows:
 
     def __getitem__(self, number: int) -> Row:
         starts, lengths, goes_on = self.pieces(number).T
-        # Pieces that follow each other in the store are read at once, with the token after them.
-        gaps = np.flatnonzero(starts[1:] != (starts + lengths)[:-1]) + 1
-        parts = []
-        shifts = np.empty_like(starts)
-        offset = 0
-        for first, last in pairwise([0, *gaps, len(starts)]):
-            stop = starts[last - 1] + lengths[last - 1] + 1
-            parts.append(self.store.stretch(int(starts[first]), int(stop)))
-            shifts[first:last] = offset - starts[first]
-            offset += len(parts[-1].ids)
-        return make_row(end_to_end(parts), starts + shifts, lengths, goes_on, self.cross_document)
+        ends = starts + lengths
+        # Pieces that follow each other in the store are one run, which is read at once.
+        is_new_run = starts[1:] != ends[:-1]
+        borders = [0, *(np.flatnonzero(is_new_run) + 1), len(starts)]
+        runs: list[Tokens] = []
+        starts_in_runs = np.empty_like(starts)
+        tokens_read = 0
+        for first, stop in pairwise(borders):
+            # One token more, since that is the last one's target.
+            runs.append(self.store.stretch(int(starts[first]), int(ends[stop - 1]) + 1))
+            starts_in_runs[first:stop] = tokens_read + starts[first:stop] - starts[first]
+            tokens_read += len(runs[-1].ids)
+        return make_row(end_to_end(runs), starts_in_runs, lengths, goes_on, self.cross_document)
 
     def pieces(self, number: int) -> np.ndarray:
         first, last = [0, *self._ends.read(max(0, number - 1), number + 1).tolist()][-2:]
@@ -96,11 +98,15 @@ def make_row(
     goes_on: np.ndarray,
     cross_document: bool,
 ) -> Row:
-    """A row of these pieces of `tokens`. Targets are shifted here, before anything is cut."""
+    """A row of pieces of `tokens`. Targets are shifted here, before anything is cut.
+
+    Piece n has `lengths[n]` tokens from `starts[n]` on. Unless its example `goes_on`, its last
+    token has no target.
+    """
     labels = tokens.ids if tokens.labels is None else tokens.labels
-    ends = lengths.cumsum()
-    positions = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)
-    index = positions + np.repeat(starts, lengths)
+    ends = lengths.cumsum()  # of each piece, in the row
+    positions = np.arange(ends[-1]) - np.repeat(ends - lengths, lengths)  # within each piece
+    index = positions + np.repeat(starts, lengths)  # of each of the row's tokens, in `tokens`
     targets = labels.take(index + 1, mode="clip")
     targets[ends[goes_on == 0] - 1] = NO_TARGET
     if cross_document:
@@ -114,7 +120,7 @@ def make_row(
 
 
 def with_positions_by_side(row: Row) -> Row:
-    """The two answers of a pair are documents of their own."""
+    """Positions start again at each of an example's documents."""
     if SIDE in row:
         index = np.arange(len(row[SIDE]))
         opens = (row["positions"] == 0) | (np.diff(row[SIDE], prepend=0) > 0)

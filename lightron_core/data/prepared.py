@@ -7,16 +7,12 @@ from typing import Any
 import numpy as np
 
 from lightron_core.batches import Row
-from lightron_core.config import Config
-from lightron_core.config.data import SourceOptions
 from lightron_core.data.in_place import TokenFileStore
+from lightron_core.data.inputs import Input
 from lightron_core.data.order import shuffled
 from lightron_core.data.packing import AlreadyRead, PackedRows, Packing
-from lightron_core.data.sources import find_sources
 from lightron_core.data.tokens import Progress, Store, TokenStore
 from lightron_core.errors import LightronError, counted
-from lightron_core.loading.source import ModelSource
-from lightron_core.model.objective import Objective
 
 
 @dataclass
@@ -55,9 +51,9 @@ class PreparedSource:
             same = last.rows.key, last.rows.cross_document, last.shuffle
             if same == (rows.key, rows.cross_document, shuffle):
                 return
-            begun, order.epoch, count = last.locate(turn)
-            if count or begun.taken:
-                taken = self._taken(begun, order.epoch, count, last.shuffle)
+            current, order.epoch, count = last.locate(turn)
+            if count or current.taken:
+                taken = self._already_read(current, order.epoch, count, last.shuffle)
                 order.rest = PackedRows(rows.store, rows.packing, rows.cross_document, taken)
         self._orders.append(order)
 
@@ -77,7 +73,7 @@ class PreparedSource:
     def _shuffled(self, index: int, rows: PackedRows, epoch: int) -> int:
         return shuffled(index, len(rows), self._seed, self._number, epoch)
 
-    def _taken(self, rows: PackedRows, epoch: int, count: int, shuffle: bool) -> AlreadyRead:
+    def _already_read(self, rows: PackedRows, epoch: int, count: int, shuffle: bool) -> AlreadyRead:
         """What an epoch has read once it has had `count` of `rows`."""
 
         def find() -> np.ndarray:
@@ -92,26 +88,8 @@ class PreparedSource:
         return AlreadyRead([rows.key, epoch, count, shuffle, self._seed, self._number], find)
 
 
-def open_store(
-    source: SourceOptions,
-    config: Config,
-    model: ModelSource,
-    objective: Objective,
-    place: str,
-    progress: Progress,
-) -> Store:
-    found = find_sources(source, place, model.hub)
-    if found[0].kind != "token files":
-        return TokenStore(source, config, model, objective, place, progress)
-    refuse_columns(objective, place)
-    paths = [f for each in found for f in each.files]
-    left_out = sum(f.left_out for f in found)
-    return TokenFileStore(paths, left_out, source, model.vocab_size, progress)
-
-
-def refuse_columns(objective: Objective, place: str) -> None:
-    if objective.pairs or objective.fields:
-        raise LightronError(f"{place}: token files hold only ids, and {objective.name} needs more.")
+def open_store(data: Input, progress: Progress) -> Store:
+    return (TokenFileStore if data.records.holds_ids else TokenStore)(data, progress)
 
 
 def checked_rows(

@@ -18,25 +18,18 @@ from typing import Any, BinaryIO, Protocol
 import numpy as np
 
 from lightron_core.batches import NO_TARGET
-from lightron_core.cache import CachedArray, cached
-from lightron_core.config import Config
-from lightron_core.config.data import SourceOptions
-from lightron_core.data.encoding import ChatSettings, Encoder
-from lightron_core.data.examples import Example, Numbers, Tokens
-from lightron_core.data.records import Columns, Record
-from lightron_core.data.sources import Source, open_source
+from lightron_core.cache import CachedArray, cached, file_stamps
+from lightron_core.data.examples import Record, Tokens
+from lightron_core.data.inputs import Input
 from lightron_core.errors import LightronError
-from lightron_core.loading.source import ModelSource
-from lightron_core.model.objective import Objective
 
 Progress = Callable[[int, int | None, int], None]
 """Is told how far a source has been read, of how much if that is known, and the tokens so far."""
 
 _BATCH_EXAMPLES = 2048
 _BATCH_CHARACTERS = 2 << 20
-
-
 _READINGS = 3
+_DIGITS = 8  # of each hash in a store's `content`
 
 
 class _SourceChanged(Exception):
@@ -58,42 +51,6 @@ class Store(Protocol):
     def count_labels(self, start: int, stop: int) -> int: ...
 
 
-def how_encoded(
-    source: SourceOptions, config: Config, model: ModelSource, objective: Objective
-) -> list[object]:
-    """All that decides which tokens a source's records become."""
-    chat = ChatSettings.of(config.dataset)
-    tokenizer = model.tokenizer
-    return [
-        source.model_dump(include={"max_samples", "columns", "ignored_columns", "encoding"}),
-        chat.template,
-        chat.arguments,
-        tokenizer and tokenizer.fingerprint(),
-        repr(objective.fields),
-        objective.pairs and (config.training.seq_length, config.dataset.overlong),
-    ]
-
-
-def make_encoder(config: Config, model: ModelSource) -> Encoder:
-    chat = ChatSettings.of(config.dataset)
-    dataset = config.dataset
-    return Encoder(model.tokenizer, chat, config.training.seq_length, dataset.overlong)
-
-
-def encode_records(
-    records: list[Record], columns: Columns, encoder: Encoder
-) -> list[tuple[str, Tokens]]:
-    """The tokens of those that are not empty, each with its place."""
-    examples: list[tuple[str, Example, Numbers]] = []
-    for record in records:
-        if isinstance(record.values, Tokens):
-            examples.append((record.place, record.values, {}))
-        elif example := columns.example(record, encoder.notices.add):
-            examples.append((record.place, *example))
-    encoded = zip((place for place, *_ in examples), encoder.encode(examples), strict=True)
-    return [(place, tokens) for place, tokens in encoded if len(tokens.ids)]
-
-
 def check_highest_id(highest: int, where: str, vocab: int) -> None:
     if highest >= vocab:
         raise LightronError(
@@ -104,41 +61,20 @@ def check_highest_id(highest: int, where: str, vocab: int) -> None:
 
 
 class TokenStore:
-    def __init__(
-        self,
-        source: SourceOptions,
-        config: Config,
-        model: ModelSource,
-        objective: Objective,
-        place: str,
-        progress: Progress,
-    ) -> None:
-        dataset = config.dataset
-        columns = Columns(source.columns, objective, source.ignored_columns)
-        how = how_encoded(source, config, model, objective)
-
-        def build(folder: Path) -> dict[str, Any]:
-            try:
-                return _write(
-                    folder, opened, source, columns, make_encoder(config, model), progress
-                )
-            finally:  # also after an error, which may have come from half a line
-                if opened.has_changed():
-                    raise _SourceChanged
-
+    def __init__(self, data: Input, progress: Progress) -> None:
         for _ in range(_READINGS):
-            opened = open_source(source, columns, dataset.packing, place, model.hub)
             with suppress(_SourceChanged):
-                folder, self.facts = cached("tokens", [opened.key, *how], build)
+                folder, self.facts = _tokenised(data, progress)
                 break
+            data.open()
         else:
             raise LightronError(
-                f"{place}: {source.name} changed each of the {_READINGS} times that it was read. "
-                "Wait until it is written, or train on a copy."
+                f"{data.place}: {data.options.name} changed each of the {_READINGS} times that it "
+                "was read. Wait until it is written, or train on a copy."
             )
         highest, where = self.facts["highest_id"]
-        check_highest_id(highest, where, model.vocab_size)
-        self.key, self.left_out = folder.name, opened.left_out
+        check_highest_id(highest, where, data.vocab_size)
+        self.key, self.left_out = folder.name, data.records.left_out
         self.ids = CachedArray(folder / "ids.bin", np.int32)
         self.ends = CachedArray(folder / "ends.bin", np.int64)
         self.joins = CachedArray(folder / "joins.bin", np.bool_)
@@ -168,7 +104,7 @@ def in_batches(records: Iterator[Record], most: int, characters: int) -> Iterato
     batch, size = [], 0
     for record in records:
         batch.append(record)
-        size += record.progress
+        size += record.size
         if len(batch) == most or size > characters:
             yield batch
             batch, size = [], 0
@@ -176,32 +112,37 @@ def in_batches(records: Iterator[Record], most: int, characters: int) -> Iterato
         yield batch
 
 
-def _write(
-    folder: Path,
-    opened: Source,
-    options: SourceOptions,
-    columns: Columns,
-    encoder: Encoder,
-    progress: Progress,
-) -> dict[str, Any]:
+def _tokenised(data: Input, progress: Progress) -> tuple[Path, Any]:
+    stamps = file_stamps(data.records.files)
+
+    def build(folder: Path) -> dict[str, Any]:
+        try:
+            return _write(folder, data, progress)
+        finally:  # also after an error, which may have come from half a line
+            if file_stamps(data.records.files) != stamps:
+                raise _SourceChanged
+
+    return cached("tokens", [data.records.key(), *data.how_encoded()], build)
+
+
+def _write(folder: Path, data: Input, progress: Progress) -> dict[str, Any]:
     read, empty = 0, 0
     with ExitStack() as files:
         writer = _Writer(folder, files)
-        records = islice(opened.records(), options.max_samples)
+        records = islice(data.records.read(), data.options.max_samples)
         for batch in in_batches(records, _BATCH_EXAMPLES, _BATCH_CHARACTERS):
-            if kept := encode_records(batch, columns, encoder):
+            if kept := data.encode(batch):
                 writer.add(*zip(*kept, strict=True))
-            read += sum(record.progress for record in batch)
+            read += sum(record.size for record in batch)
             empty += len(batch) - len(kept)
-            progress(read, opened.size, writer.facts["tokens"])
-    return writer.facts | {
-        "empty": empty,
-        "is_text": encoder.used_tokenizer,
-        "is_chat": encoder.used_template,
-        "revised": encoder.revised,
-        "warnings": encoder.notices.warnings(),
-        "content": writer.content(),
-    }
+            progress(read, data.records.size, writer.facts["tokens"])
+    findings = data.form.findings.as_facts()
+    return writer.facts | findings | {"empty": empty, "content": writer.content()}
+
+
+def differ_only_in_labels(content: str, other: str) -> bool:
+    """Of two stores' `content`: it has a hash each for the ids, the examples' ends and the rest."""
+    return content[: 2 * _DIGITS] == other[: 2 * _DIGITS]
 
 
 class _Writer:
@@ -228,7 +169,7 @@ class _Writer:
     def content(self) -> str:
         """A hash of what was written, however it was cut into batches."""
         hashes = [*self._hashes, *([self._fields_hash] if self._fields else [])]
-        return "".join(each.hexdigest()[:8] for each in hashes)
+        return "".join(each.hexdigest()[:_DIGITS] for each in hashes)
 
     def add(self, places: tuple[str, ...], examples: tuple[Tokens, ...]) -> None:
         facts = self.facts

@@ -1,4 +1,4 @@
-"""What plugins, families, objectives and optimizers have in common."""
+"""What all kinds of component have in common."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lightron_core.engine.context import Context
 from lightron_core.engine.group import Group, Handle, Request, Transfers
 from lightron_core.engine.hookspecs import hookimpl
-
-if TYPE_CHECKING:
-    from lightron_core.engine.context import Context
-    from lightron_core.engine.step import Step
+from lightron_core.engine.step import Step
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from lightron_core.engine.context import Context
+from lightron_core.engine.dispatch import event
+from lightron_core.engine.group import Group, Handle
+from lightron_core.engine.layout import TOKENS, Axis
 from lightron_core.engine.ledger import Entry, Role
-
-if TYPE_CHECKING:
-    from lightron_core.engine.context import Context
-    from lightron_core.engine.group import Group, Handle
-    from lightron_core.engine.layout import Axis
+from lightron_core.engine.mesh import Mesh
+from lightron_core.torch_private import copy_all
 
 
 @dataclass(eq=False)
@@ -35,18 +36,12 @@ class GradientSum:
     def __init__(
         self, ctx: Context, over: Callable[[Axis], bool], bucket_bytes: int = 32 << 20
     ) -> None:
-        members: dict[Group, list[Entry]] = {}
+        claimed = {}
         for entry in reversed(list(ctx.ledger)):  # the order in which backward finishes them
             if entry.trainable and (axes := [a for a in entry.axes(Role.PARTIAL) if over(a)]):
                 entry.mark(Role.COPIED, axes)
-                own = members.setdefault(ctx.mesh.group(*axes), [])  # all ranks ask for the group
-                if entry.held:
-                    own.append(entry)
-        self._buckets = [
-            _Bucket(group, run)
-            for group, entries in members.items()
-            for run in _in_buckets(entries, bucket_bytes)
-        ]
+                claimed[entry] = axes
+        self._buckets = _buckets_of(ctx.mesh, claimed, bucket_bytes)
         self._bucket_of = {entry: bucket for bucket in self._buckets for entry in bucket.entries}
         self._handles: list[Handle] = []
 
@@ -97,25 +92,79 @@ class GradientCopies:
     """
 
     def __init__(self, ctx: Context, bucket_bytes: int = 32 << 20) -> None:
-        members: dict[Group, list[Entry]] = {}
-        for entry in ctx.ledger:
-            if entry.trainable and (axes := entry._may_drift_along()):
-                own = members.setdefault(ctx.mesh.group(*axes), [])  # all ranks ask for the group
-                if entry.held and entry.box.numel:
-                    own.append(entry)
-        self._buckets = [
-            (group, run)
-            for group, entries in members.items()
-            for run in _in_buckets(entries, bucket_bytes)
-        ]
+        trained = (entry for entry in ctx.ledger if entry.trainable)
+        drifting = {entry: axes for entry in trained if (axes := entry.may_drift_along())}
+        buckets = _buckets_of(ctx.mesh, drifting, bucket_bytes)
+        self._buckets = [each for each in buckets if any(e.box.numel for e in each.entries)]
 
     def make_equal(self) -> None:
-        for group, entries in self._buckets:
-            gradients = [gradient_of(entry.tensor) for entry in entries]
+        for bucket in self._buckets:
+            gradients = [gradient_of(entry.tensor) for entry in bucket.entries]
             flat = torch.cat([gradient.flatten() for gradient in gradients])
-            group.broadcast(flat, 0, "gradient").wait()
+            bucket.group.broadcast(flat, 0, "gradient").wait()
             parts = flat.split([gradient.numel() for gradient in gradients])
-            torch._foreach_copy_(gradients, list(map(Tensor.view_as, parts, gradients)))
+            copy_all(gradients, list(map(Tensor.view_as, parts, gradients)))
+
+
+class UnclaimedSums:
+    """Carries out the sums that no plugin has claimed. Make it after all have wrapped the model."""
+
+    def __init__(self, ctx: Context, overlaps: bool) -> None:
+        """With `overlaps` they run beside backward, so no plugin sees a rank's own gradients."""
+        self._overlaps = overlaps
+        self._over_tokens = GradientSum(ctx, over=lambda axis: axis.splits in TOKENS)
+        self._others = GradientSum(ctx, over=lambda axis: True)
+        self._copies = GradientCopies(ctx)
+
+    def prepare(self) -> None:
+        self._others.prepare()
+        self._over_tokens.prepare()
+
+    @event(trylast=True)
+    def gradients_final(self, entries: list[Entry]) -> None:
+        if self._overlaps:
+            self._over_tokens.add(entries)
+
+    def finish(self) -> None:
+        if not self._overlaps:
+            self._over_tokens.add_all()
+        self._over_tokens.wait()
+        self._others.add_all()
+        self._others.wait()
+        self._copies.make_equal()
+
+
+@contextmanager
+def adding_to_gradients(entries: list[Entry]) -> Iterator[None]:
+    """Plugins begin each step's sums from zero, so earlier gradients wait on the side."""
+    earlier: dict[Entry, Tensor] = {}
+    for entry in entries:
+        if entry.tensor.grad is not None:
+            earlier[entry] = entry.tensor.grad.clone()
+            entry.tensor.grad = None
+    try:
+        yield
+    except BaseException:  # the pass counts for nothing, so that the program can try another
+        for entry in entries:
+            entry.tensor.grad = None
+        raise
+    finally:
+        for entry, gradient in earlier.items():
+            own = entry.tensor.grad
+            entry.tensor.grad = gradient if own is None else own.add_(gradient)
+
+
+def _buckets_of(mesh: Mesh, axes_of: dict[Entry, list[Axis]], bucket_bytes: int) -> list[_Bucket]:
+    members: dict[Group, list[Entry]] = {}
+    for entry, axes in axes_of.items():
+        own = members.setdefault(mesh.group(*axes), [])  # all ranks ask for the group
+        if entry.held:
+            own.append(entry)
+    return [
+        _Bucket(group, run)
+        for group, entries in members.items()
+        for run in _in_buckets(entries, bucket_bytes)
+    ]
 
 
 def _in_buckets(entries: list[Entry], bucket_bytes: int) -> Iterator[list[Entry]]:

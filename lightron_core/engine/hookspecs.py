@@ -6,23 +6,20 @@ implementation may leave out those it does not need.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import pluggy
 
-if TYPE_CHECKING:
-    from lightron_core.batches import Batch
-    from lightron_core.engine.context import Context
-    from lightron_core.engine.group import Handle, Request
-    from lightron_core.engine.layout import Layout
-    from lightron_core.engine.protocols import Trainable
-    from lightron_core.engine.step import Step
+from lightron_core.batches import Batch
+from lightron_core.engine.context import Context
+from lightron_core.engine.group import Handle, Request
+from lightron_core.engine.layout import Layout
+from lightron_core.engine.step import Step
+from lightron_core.engine.trainable import Trainable
 
-hookspec = pluggy.HookspecMarker("lightron")
+spec = pluggy.HookspecMarker("lightron")
 hookimpl = pluggy.HookimplMarker("lightron")
 
 
-@hookspec
+@spec
 def build_mesh(layout: Layout) -> None:
     """Declare this plugin's axis with `layout.add_axis` or `layout.fold_axis`.
 
@@ -30,16 +27,16 @@ def build_mesh(layout: Layout) -> None:
     """
 
 
-@hookspec
+@spec
 def wrap_model(ctx: Context, model: Trainable) -> None:
-    """Cut parameters through `ctx.ledger`, and swap modules at the model's seams.
+    """Cut parameters through `ctx.ledger`, and fill the model's seams.
 
     Called once, in stack order, while the model is on the meta device. This is also the place to
     ask `ctx.mesh` for groups: every rank must ask for the same ones in the same order.
     """
 
 
-@hookspec
+@spec
 def shard_batch(ctx: Context, batch: Batch) -> None:
     """Keep this rank's positions of a micro-batch with `batch.keep`, or add fields to it.
 
@@ -48,7 +45,7 @@ def shard_batch(ctx: Context, batch: Batch) -> None:
     """
 
 
-@hookspec(firstresult=True)
+@spec(firstresult=True)
 def communicate(ctx: Context, request: Request) -> Handle | None:
     """Start one collective, or one batch of sends and receives, and return its handle.
 
@@ -58,11 +55,11 @@ def communicate(ctx: Context, request: Request) -> Handle | None:
     """
 
 
-@hookspec(firstresult=True)
+@spec(firstresult=True)
 def schedule_step(ctx: Context, step: Step) -> bool | None:
     """Run every micro-batch through `step.forward` and, in training, `step.backward`; return True.
 
     One plugin at most may replace the default, which is plain accumulation. Any number may
-    surround it as wrappers, earlier plugins inside later ones, to subscribe to the step's events
-    before it runs and to finish their own work after.
+    surround it as wrappers, earlier plugins inside later ones, to prepare their own work before it
+    runs and to finish that after.
     """

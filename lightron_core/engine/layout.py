@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from lightron_core.engine.plugin import Plugin
+from lightron_core.engine.component import Component
 from lightron_core.errors import LightronError, counted
 
 Splits = Literal["rows", "sequence", "weights", "layers"]
@@ -54,7 +54,7 @@ def even_share(total: int, parts: int, index: int) -> range:
 
 @dataclass(frozen=True)
 class _AxisRequest:
-    plugin: Plugin
+    plugin: Component
     splits: Splits
     size: int | None
     length_multiple: Callable[[int], int] | None
@@ -67,14 +67,14 @@ class Layout:
 
     def __init__(self) -> None:
         self._requests: list[_AxisRequest] = []
-        self._folds: list[tuple[Plugin, int | None]] = []
+        self._folds: list[tuple[Component, int | None]] = []
         self.axes: dict[str, Axis] = {}
         self.folded: dict[str, tuple[Axis, ...]] = {}
         self.length_multiple = 1
 
     def add_axis(
         self,
-        plugin: Plugin,
+        plugin: Component,
         splits: Splits,
         size: int | None,
         *,
@@ -91,11 +91,11 @@ class Layout:
             _AxisRequest(plugin, splits, size, length_multiple, outermost, copies_activations)
         )
 
-    def fold_axis(self, plugin: Plugin, size: int | None) -> None:
+    def fold_axis(self, plugin: Component, size: int | None) -> None:
         """Add an axis made of factors of those that split tokens; all of them without a `size`."""
         self._folds.append((plugin, size))
 
-    def plugins_splitting(self, what: Splits) -> list[Plugin]:
+    def plugins_splitting(self, what: Splits) -> list[Component]:
         return [request.plugin for request in self._requests if request.splits == what]
 
     def fewest_ranks(self, open_size: int = 1) -> int:
@@ -165,7 +165,7 @@ class Layout:
             )
         return [by_name[name] for name in order]
 
-    def _fold(self, plugin: Plugin, size: int | None) -> tuple[Axis, ...]:
+    def _fold(self, plugin: Component, size: int | None) -> tuple[Axis, ...]:
         hosts = [axis for axis in self.axes.values() if axis.splits in TOKENS]
         available = math.prod(axis.size for axis in hosts)
         left = size or available

@@ -10,17 +10,15 @@ import enum
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lightron_core.boxes import Box
 from lightron_core.engine.layout import TOKENS, Axis
+from lightron_core.engine.mesh import Mesh
 from lightron_core.parameters import Declaration, declaration_of
-
-if TYPE_CHECKING:
-    from lightron_core.engine.mesh import Mesh
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -39,7 +37,7 @@ class Entry:
     name: str
     declaration: Declaration
     homes: list[tuple[nn.Module, str]]
-    """The module and attribute under which it stands; several if it is shared."""
+    """The module and attribute under which it stands; several if it is tied."""
     box: Box
     roles: dict[Axis, Role]
     held: bool = True
@@ -50,7 +48,6 @@ class Entry:
     enclosing: tuple[nn.Module, ...] = ()
     """The modules round it, from the inside out; also if another stage holds them."""
     first_values: Callable[[Box], Tensor] | None = None
-    """Set it to read a new run's values from somewhere of your own, in place of `tensor`'s."""
     _summed_apart: set[Axis] = field(default_factory=set, init=False)
     """Axes along which copies had their gradients summed in different groups."""
 
@@ -62,6 +59,11 @@ class Entry:
     @property
     def dims(self) -> tuple[str, ...]:
         return self.declaration.dims
+
+    @property
+    def owner(self) -> nn.Module:
+        """The module that has it as an attribute; of a tied parameter's, the first."""
+        return self.homes[0][0]
 
     @property
     def parameter(self) -> Tensor:
@@ -88,13 +90,23 @@ class Entry:
         if role is Role.COPIED:
             self._note_sum(axes)
         for axis in axes:
-            if axis.size == 1:
-                continue
-            host = next(known for known in self.roles if _contains(known, axis))
-            below, rest = host.factor(axis.stride // host.stride)
-            above = rest.factor(axis.size)[1]
-            old = self.roles.pop(host)
-            self.roles |= {part: old for part in (below, above) if part.size > 1} | {axis: role}
+            if axis.size > 1:
+                self._set_role(axis, role)
+
+    def _set_role(self, axis: Axis, role: Role) -> None:
+        """`axis` may be a factor of one that has a role. The other factors keep that role.
+
+        Say 8 ranks are partial, and `axis` is the 2 of them that are 2 apart. The 8 then become
+        three axes of 2: the neighbours, `axis`, and those that are 4 apart.
+        """
+        whole = next(known for known in self.roles if _contains(known, axis))
+        old_role = self.roles.pop(whole)
+        inner, rest = whole.factor(axis.stride // whole.stride)
+        _, outer = rest.factor(axis.size)
+        for factor in (inner, outer):
+            if factor.size > 1:
+                self.roles[factor] = old_role
+        self.roles[axis] = role
 
     def cut(self, dim: int, keep: range, over: Iterable[Axis]) -> None:
         """Keep the part `keep` of the box along `dim`, and shrink the parameter to it."""
@@ -124,7 +136,8 @@ class Entry:
         if math.prod(axis.size for axis in axes) > 2:
             self._summed_apart |= set(self.axes(Role.COPIED)) - set(axes)
 
-    def _may_drift_along(self) -> list[Axis]:
+    def may_drift_along(self) -> list[Axis]:
+        """The axes along which its copies' gradients may differ in their last bits."""
         copied = self.axes(Role.COPIED)
         return [
             axis for axis in copied if any(_contains(host, axis) for host in self._summed_apart)
@@ -148,6 +161,11 @@ def _contains(host: Axis, part: Axis) -> bool:
     return inside and (host.stride * host.size) % (part.stride * part.size) == 0
 
 
+def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    how: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+    return [*module.named_parameters(**how), *module.named_buffers(**how)]
+
+
 def _enclosing(path: str, modules: dict[str, nn.Module]) -> tuple[nn.Module, ...]:
     words = path.split(".")
     paths = (".".join(words[:depth]) for depth in range(len(words), -1, -1))
@@ -161,7 +179,7 @@ class Ledger:
         self._model = model
         self._mesh = mesh
         self._entries: dict[str, Entry] = {}
-        self._first_homes: dict[nn.Module, list[Entry]] = {}
+        self._by_owner: dict[nn.Module, list[Entry]] = {}
         self.rank_state: dict[str, Tensor] = {}
         """Tensors of this rank alone that a plugin wants saved. A new layout starts without."""
         self.add_new()
@@ -181,7 +199,7 @@ class Ledger:
     def within(self, *modules: nn.Module) -> list[Entry]:
         """The entries that stand inside `modules` and nowhere else."""
         inside = dict.fromkeys(inner for module in modules for inner in module.modules())
-        entries = (entry for module in inside for entry in self._first_homes.get(module, ()))
+        entries = (entry for module in inside for entry in self._by_owner.get(module, ()))
         return [entry for entry in entries if all(home in inside for home, _ in entry.homes)]
 
     def copies(self, entry: Entry) -> list[int]:
@@ -198,13 +216,13 @@ class Ledger:
             axis: Role.PARTIAL if axis.splits in TOKENS else Role.COPIED
             for axis in self._mesh.axes.values()
         }
-        self._follow_replacements()
+        self.follow_replacements()
         seen = {entry.parameter: entry for entry in self}
         modules = dict(self._model.named_modules())
         for path, module in modules.items():
-            for attribute, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            for attribute, tensor in _own_tensors(module):
                 name = f"{path}.{attribute}".lstrip(".")
-                if tensor is None or not (declaration := declaration_of(module, attribute)):
+                if not (declaration := declaration_of(module, attribute)):
                     continue
                 if tensor in seen:
                     if (module, attribute) not in seen[tensor].homes:
@@ -215,10 +233,10 @@ class Ledger:
                     entry = Entry(name, declaration, [(module, attribute)], box, dict(roles))
                     entry.enclosing = _enclosing(path, modules)
                     self._entries[name] = entry
-                    self._first_homes.setdefault(module, []).append(entry)
+                    self._by_owner.setdefault(module, []).append(entry)
                 seen[tensor] = self._entries[name]
 
-    def _follow_replacements(self) -> None:
+    def follow_replacements(self) -> None:
         """An entry whose module has left the model moves to the module in its place, or goes."""
         modules = dict(self._model.named_modules())
         present = set(modules.values())
@@ -226,7 +244,7 @@ class Ledger:
             homes = [home for home in entry.homes if home[0] in present]
             if len(homes) == len(entry.homes):
                 continue
-            self._first_homes[entry.homes[0][0]].remove(entry)
+            self._by_owner[entry.homes[0][0]].remove(entry)
             path, _, attribute = entry.name.rpartition(".")
             successor = getattr(modules.get(path), attribute, None)
             if isinstance(successor, Tensor) and successor.shape == entry.parameter.shape:
@@ -236,13 +254,13 @@ class Ledger:
                 homes = [
                     (module, name)
                     for module in modules.values()
-                    for name, parameter in module._parameters.items()
+                    for name, parameter in _own_tensors(module)
                     if parameter is entry.parameter
                 ]
             if homes:
                 entry.homes = homes
                 entry.assign(entry.parameter)
-                self._first_homes.setdefault(homes[0][0], []).append(entry)
+                self._by_owner.setdefault(homes[0][0], []).append(entry)
             else:
                 del self._entries[entry.name]
 

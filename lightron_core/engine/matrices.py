@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightron_core.boxes import Box
+from lightron_core.engine.context import Context
+from lightron_core.engine.group import Group
 from lightron_core.engine.ledger import Entry, Role
-
-if TYPE_CHECKING:
-    from lightron_core.engine.context import Context
-    from lightron_core.engine.group import Group
+from lightron_core.torch_private import copy_all
 
 _BATCH_ELEMENTS = 1 << 24
 
@@ -94,13 +93,13 @@ class WholeMatrices:
                         to_owners.receives[holder].append(whole[box.slices])
                     to_holders.sends[holder].append(whole[box.slices])
         # The device picks the backend, so a rank without parts must name the others' device.
-        like = next(iter(parts.values()), torch.empty(0, device=self._ctx._state_device))
+        like = next(iter(parts.values()), torch.empty(0, device=self._ctx.state_device))
         to_owners.run(like)
         for (rows, columns), wholes in owned.items():
             size = max(1, _BATCH_ELEMENTS // (rows * columns))
             for start in range(0, len(wholes), size):
                 batch = wholes[start : start + size]
-                torch._foreach_copy_(batch, list(function(torch.stack(batch))))
+                copy_all(batch, list(function(torch.stack(batch))))
         to_holders.run(like)
 
     @cached_property
@@ -108,7 +107,7 @@ class WholeMatrices:
         """Those that this rank has a part of. Holders of the same ones choose the same owners."""
         loads: dict[tuple[int, ...], dict[int, int]] = {}
         matrices = []
-        # The dearest are dealt first, so that the cheap ones even out the loads.
+        # Assign the most expensive matrices first, so that the cheap ones even out the loads.
         for entry, layer, boxes in sorted(self._holders(), key=lambda each: -_cost(each[0])):
             load = loads.setdefault(tuple(boxes), dict.fromkeys(boxes, 0))
             owner = min(load, key=load.__getitem__)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from lightron_core.engine.group import Group, Handle
 
@@ -30,16 +29,14 @@ def read_header(header: Tensor) -> tuple[int, list[Any]]:
 
 def send_shapes(group: Group, peer: int, micro_batch: int, tensors: Sequence[Tensor]) -> Handle:
     """Tell `peer` the shapes and dtypes of `tensors`."""
-    with unset_fake_temporarily():  # the header stays real while `plan` runs on fake tensors
-        return group.exchange("shape", sends=[(peer, _header(micro_batch, tensors))])
+    return group.exchange("shape", sends=[(peer, _header(micro_batch, tensors))])
 
 
 def receive_shapes(group: Group, peer: int, micro_batch: int, device: torch.device) -> list[Tensor]:
     """Empty tensors on `device`, like those that `peer` gave to `send_shapes`."""
-    with unset_fake_temporarily():
-        header = _header(micro_batch, [])
-        group.exchange("shape", receives=[(peer, header)]).wait()
-        number, shapes = read_header(header)
+    header = _header(micro_batch, [])
+    group.exchange("shape", receives=[(peer, header)]).wait()
+    number, shapes = read_header(header)
     if number != micro_batch:
         raise RuntimeError(f"expected micro-batch {micro_batch} on {group.name}, but {number} came")
     return [torch.empty(shape, dtype=getattr(torch, d), device=device) for d, *shape in shapes]

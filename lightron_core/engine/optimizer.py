@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from lightron_core.config.training import ParameterGroup
+from lightron_core.config.training import ParameterGroup, TrainingOptions
 from lightron_core.engine.component import Component
-from lightron_core.engine.discovery import Registry
+from lightron_core.engine.context import Context
 from lightron_core.engine.gradients import gradient_of
-from lightron_core.engine.ledger import Entry
+from lightron_core.engine.ledger import Entry, Ledger
+from lightron_core.engine.registry import Registry
 from lightron_core.engine.spikes import RecentNorms
 from lightron_core.errors import LightronError, suggest
 from lightron_core.parameters import name_matches
-
-if TYPE_CHECKING:
-    from lightron_core.engine.context import Context
+from lightron_core.torch_private import multiply_all
 
 
 @dataclass(frozen=True)
@@ -59,18 +58,18 @@ class Optimizer(Component):
         raise NotImplementedError
 
 
-OPTIMIZERS = Registry("lightron.optimizers", Optimizer)
+OPTIMIZERS = Registry("lightron.optimizers", Optimizer, "optimizer")
 
 
 class OptimizerState:
     """An optimizer with its state for this rank's entries."""
 
-    def __init__(self, ctx: Context, optimizer: Optimizer) -> None:
-        self._ctx, self._optimizer = ctx, optimizer
+    def __init__(self, ctx: Context, optimizer: Optimizer, training: TrainingOptions) -> None:
+        self._ctx, self._optimizer, self._training = ctx, optimizer, training
         self._state: dict[Entry, dict[str, Tensor]] = {}
-        self._groups = _find_groups(ctx)
+        self._groups = _find_groups(ctx.ledger, training.parameter_groups)
         self.updates = 0
-        self.recent_norms = RecentNorms(ctx.config.training.skip_spikes)
+        self.recent_norms = RecentNorms(training.skip_spikes)
 
     @property
     def operations(self) -> Sequence[tuple[Any, ...]]:
@@ -97,7 +96,7 @@ class OptimizerState:
         # One that got no gradient takes zeros, as it would from a sum over ranks.
         gradients = [gradient_of(entry.tensor) for entry in entries]
         if gradients and clip_factor < 1:
-            torch._foreach_mul_(gradients, clip_factor)
+            multiply_all(gradients, clip_factor)
         updates = [
             Update(
                 entry,
@@ -112,7 +111,7 @@ class OptimizerState:
         self._optimizer.update(self._ctx, updates, self.updates)
 
     def _rate_and_decay(self, entry: Entry, rate: float) -> tuple[float, float]:
-        training = self._ctx.config.training
+        training = self._training
         group = self._groups.get(entry)
         decay = training.weight_decay if len(entry.shape) >= 2 else 0.0
         if group and group.weight_decay is not None:
@@ -122,10 +121,10 @@ class OptimizerState:
         return rate, decay
 
 
-def _find_groups(ctx: Context) -> dict[Entry, ParameterGroup]:
-    trained = [entry for entry in ctx.ledger if entry.trainable]
+def _find_groups(ledger: Ledger, given: list[ParameterGroup]) -> dict[Entry, ParameterGroup]:
+    trained = [entry for entry in ledger if entry.trainable]
     groups: dict[Entry, ParameterGroup] = {}
-    for number, group in enumerate(ctx.config.training.parameter_groups):
+    for number, group in enumerate(given):
         place = f"training.parameter_groups[{number}]"
         free = set(trained) - set(groups)
         for pattern in group.patterns:

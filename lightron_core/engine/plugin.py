@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from pydantic import PositiveInt
 from torch import Tensor
 
 from lightron_core.config.options import Options
 from lightron_core.engine.component import Component
+from lightron_core.engine.context import Context
 from lightron_core.engine.exports import Export
 from lightron_core.engine.group import Group
-
-if TYPE_CHECKING:
-    from lightron_core.engine.context import Context
 
 
 class Trait:
@@ -30,9 +29,33 @@ class Trait:
     KEEPS_REPLICAS = "keeps replicas that differ"
     SUMS_GRADIENTS = "sums gradients"
     ONLY_WATCHES = "only watches the step"
-    """Its `schedule_step` wrapper leaves gradients alone, so their sums may start during it."""
+    """It leaves gradients alone during the passes, so their sums may start before those end."""
     ROUNDS_FORWARD = "rounds the forward pass"
     """It is inexact from the first loss on."""
+    COMPILES = "compiles code"
+    """So the machine has a C++ compiler, and a CPU takes compiled kernels too."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What set-up has to tell the user, and `plan`'s estimates of time."""
+
+    facts: Mapping[str, float | str] = field(default_factory=dict)
+    """They are shown in the summary of a run or a plan."""
+    warnings: Sequence[str] = ()
+    """They are shown when the run starts."""
+    work_factor: float = 1.0
+    """The compute that it causes, over the least that there could be."""
+    idle_share: float = 0.0
+    """The share of a step that its schedule leaves a rank idle."""
+
+    def __or__(self, other: Summary) -> Summary:
+        return Summary(
+            {**self.facts, **other.facts},
+            [*self.warnings, *other.warnings],
+            self.work_factor * other.work_factor,
+            max(self.idle_share, other.idle_share),
+        )
 
 
 class AxisOptions(Options):
@@ -43,7 +66,7 @@ class AxisOptions(Options):
 
 
 class Plugin(Component):
-    """The base of every plugin. Mark the hooks that it implements with `@hookimpl`."""
+    """The base of every plugin. Mark hooks with `@hookimpl`, and listeners with `@event`."""
 
     does: ClassVar[Collection[str]] = ()
     follows: ClassVar[Collection[str]] = ()
@@ -56,6 +79,10 @@ class Plugin(Component):
     """It goes by what modules declare, and so may cut or change a decoder of any family."""
     inexact: ClassVar[bool] = False
     """It changes the result on purpose, as gradient compression does."""
+
+    def summarise_set_up(self) -> Summary:
+        """Called after `wrap_model`."""
+        return Summary()
 
     def pays_off(self, ctx: Context, model: Any, flops: float) -> bool:
         """For `training.auto_plugins`: whether it speeds up a run that has `flops` left a rank.

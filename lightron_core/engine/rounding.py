@@ -1,10 +1,13 @@
-"""Weights in the precision of the activations: one copy for all passes of a step."""
+"""Weights in the precision of the activations: frozen ones for good, others for one step."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from lightron_core.engine.context import Context
+from lightron_core.engine.plugin import Trait
 
 
 def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -28,3 +31,19 @@ def keeping_rounded_copies(weights: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for weight in weights:
             vars(weight).pop("_rounded", None)
+
+
+def settle_parameters(ctx: Context) -> None:
+    """Between plugins: follow what the last one replaced, froze or unfroze."""
+    ctx.ledger.follow_replacements()
+    # A frozen matrix needs no fp32 copy, if whatever shards it can take several dtypes.
+    sharders = (p for p in ctx.stack.plugins if Trait.SHARDS_STATE in p.does)
+    may_narrow = ctx.dtype == torch.bfloat16 and all(p.reads_declarations for p in sharders)
+    for entry in ctx.ledger:
+        parameter = entry.parameter
+        if ctx.is_second_model:
+            parameter.requires_grad_(False)
+        if may_narrow and entry.view is None and len(entry.shape) > 1:
+            dtype = torch.float32 if entry.trainable else ctx.dtype
+            if parameter.dtype != dtype and isinstance(parameter, nn.Parameter):
+                entry.assign(nn.Parameter(parameter.to(dtype), entry.trainable))

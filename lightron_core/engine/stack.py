@@ -1,6 +1,5 @@
 """The plugins that a config names: loaded, checked against each other, and ready to be called."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -9,48 +8,51 @@ from typing import Any
 
 import pluggy
 
-from lightron_core.config.schema import PluginChoice
-from lightron_core.engine import defaults, hookspecs
-from lightron_core.engine.discovery import Registry
+from lightron_core.config.options import PluginChoice
+from lightron_core.engine import defaults, events, hookspecs
+from lightron_core.engine.component import Component
+from lightron_core.engine.dispatch import (
+    check_marked_methods,
+    manager_of,
+    marked_methods,
+    specified_in,
+)
 from lightron_core.engine.plugin import Plugin, Trait
-from lightron_core.errors import LightronError, first_line, suggest
+from lightron_core.engine.registry import Registry
+from lightron_core.errors import LightronError
+from lightron_core.released import CallbackLists
 
-PLUGINS = Registry("lightron.plugins", Plugin)
-HOOKS = ("build_mesh", "wrap_model", "shard_batch", "communicate", "schedule_step")
+PLUGINS = Registry("lightron.plugins", Plugin, "plugin")
 
 
 class Stack:
     def __init__(self, choices: Sequence[PluginChoice], *stand_ins: Plugin) -> None:
-        """`stand_ins` come after the config's plugins, and before the defaults."""
+        """`stand_ins` are a tool's own plugins. They come after the config's."""
         self.plugins = [instantiate(index, choice) for index, choice in enumerate(choices)]
         self._choices = dict(zip(self.plugins, choices, strict=True))
         _check_company(self.plugins)
         _check_order(self.plugins)
         # pluggy calls what was registered last first, so each direction needs a manager.
-        in_order = _manager([*stand_ins, *self.plugins[::-1]])
-        in_reverse = _manager(self.plugins)
+        everyone = [*self.plugins, *stand_ins]
+        in_order, in_reverse = _hooks(everyone[::-1]), _hooks(everyone)
         self.build_mesh = in_order.build_mesh
         self.wrap_model = in_order.wrap_model
         self.shard_batch = in_reverse.shard_batch
         self.communicate = in_order.communicate
         self.schedule_step = in_reverse.schedule_step
+        self._listeners = manager_of(events, [*everyone[::-1], CallbackLists()])
+        self.events = self._listeners.hook
 
         schedulers = _answerers(self.schedule_step)[:-1]
         if len(schedulers) > 1:
             first, second = (hook.plugin for hook in schedulers[:2])
             raise first.error(f"replaces the schedule, and so does {second.name}. Keep one.")
 
-    def after_each_wrap(self, action: Callable[[], None]) -> None:
-        """Call `action` whenever a plugin's `wrap_model` has returned."""
+    def listen(self, listener: object) -> None:
+        """Have the events reach the methods of `listener` that are marked with `@event`."""
+        self._listeners.register(listener)
 
-        def followed(wrap: Callable[..., object], *arguments: object) -> None:
-            wrap(*arguments)
-            action()
-
-        for hook in _answerers(self.wrap_model):
-            hook.function = partial(followed, hook.function)
-
-    def _around_each_wrap(self, context: Callable[[str], AbstractContextManager[None]]) -> None:
+    def around_each_wrap(self, context: Callable[[str], AbstractContextManager[None]]) -> None:
         """Run each plugin's `wrap_model` within `context(its name)`."""
 
         def within(hook: Any, wrap: Callable[..., object], *arguments: object) -> None:
@@ -60,7 +62,7 @@ class Stack:
         for hook in _answerers(self.wrap_model):
             hook.function = partial(within, hook, hook.function)
 
-    def transports_after(self, plugin: Plugin) -> list[Any]:
+    def transports_after(self, plugin: Component) -> list[Any]:
         transports = _answerers(self.communicate)
         return transports[[hook.plugin for hook in transports].index(plugin) + 1 :]
 
@@ -78,9 +80,10 @@ class Stack:
 
     @property
     def may_edit_gradients(self) -> bool:
-        """Whether a plugin surrounds the schedule for more than to watch it."""
-        wrappers = (hook.plugin for hook in self.schedule_step.get_hookimpls() if hook.wrapper)
-        return any(Trait.ONLY_WATCHES not in plugin.does for plugin in wrappers)
+        """Whether a plugin acts between a step's passes, for more than to watch them."""
+        wrappers = [hook for hook in self.schedule_step.get_hookimpls() if hook.wrapper]
+        acting = (hook.plugin for hook in wrappers + self.events.after_backward.get_hookimpls())
+        return any(isinstance(p, Plugin) and Trait.ONLY_WATCHES not in p.does for p in acting)
 
     @property
     def inexact(self) -> list[str]:
@@ -91,39 +94,28 @@ def changes_model(plugin: Plugin) -> bool:
     return Trait.CHANGES_MODEL in plugin.does
 
 
-def hooks_of(plugin: type[Plugin]) -> list[str]:
-    return [name for name, value in inspect.getmembers(plugin) if hasattr(value, "lightron_impl")]
-
-
 def _answerers(hook: pluggy.HookCaller) -> list[Any]:
     """The implementations that are no wrappers, in calling order."""
     return [each for each in reversed(hook.get_hookimpls()) if not each.wrapper]
 
 
-def _manager(plugins: Iterable[Plugin]) -> Any:
-    manager = pluggy.PluginManager("lightron")
-    manager.add_hookspecs(hookspecs)
-    for plugin in (defaults, *plugins):
-        manager.register(plugin)
-    return manager.hook
+def _hooks(plugins: Iterable[Plugin]) -> Any:
+    return manager_of(hookspecs, [defaults, *plugins]).hook
 
 
 def instantiate(index: int, choice: PluginChoice) -> Plugin:
     plugin = PLUGINS.make(choice, f"plugins[{index}] {choice.name}")
+    check_marked_methods(plugin, hookspecs)
+    check_marked_methods(plugin, events)
     marked = hooks_of(type(plugin))
-    package = type(plugin).__module__
-    for name in marked:
-        if (hook := getattr(plugin, name).lightron_impl.get("specname") or name) not in HOOKS:
-            raise plugin.error(f"{package} has an unknown hook {hook}. {suggest(hook, HOOKS)}")
-    for name in HOOKS:
+    for name in specified_in(hookspecs):
         if hasattr(plugin, name) and name not in marked:
-            raise plugin.error(f"{package} defines {name} without @hookimpl.")
-    try:
-        _manager([plugin])
-    except pluggy.PluginValidationError as error:
-        cause = str(error).splitlines()[-1] or first_line(error)
-        raise plugin.error(f"{package} has a faulty hook: {cause}") from None
+            raise plugin.error(f"{type(plugin).__module__} defines {name} without @hookimpl.")
     return plugin
+
+
+def hooks_of(plugin: type[Plugin]) -> list[str]:
+    return list(marked_methods(plugin, hookspecs))
 
 
 def _check_company(plugins: list[Plugin]) -> None:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lightron_core.batches import LOSS_SLOPE
+from lightron_core.batches import Batch
+from lightron_core.engine.context import Context
 from lightron_core.engine.layout import TOKENS
-from lightron_core.engine.protocols import Chunk, HasStatistics, Result, Trainable
+from lightron_core.engine.ledger import Entry
+from lightron_core.engine.protocols import Chunk, Result
 from lightron_core.engine.rates import learning_rate
-from lightron_core.engine.stack import changes_model
+from lightron_core.engine.trainable import Trainable
 from lightron_core.errors import LightronError
-
-if TYPE_CHECKING:
-    from lightron_core.batches import Batch
-    from lightron_core.engine.context import Context
-    from lightron_core.engine.ledger import Entry
+from lightron_core.released import HasStatistics, ReleasedStep
 
 Part = Literal["all", "inputs", "weights"]
 
@@ -36,15 +35,34 @@ class Backward:
     last: bool
 
 
+@dataclass(frozen=True)
+class Totals(HasStatistics):
+    """A step's sums, the same on every rank."""
+
+    loss: float
+    """The objective's own, for each target or example."""
+    aux_loss: float
+    grad_norm: float
+    stop: bool
+    statistics: dict[str, torch.Tensor]
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss + self.aux_loss + self.grad_norm)
+
+
 @dataclass
 class _Pass:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     objective: Tensor | None
+    """What backward starts from."""
+    loss: Tensor | None
+    """The objective's own. It may get its value only in backward."""
 
 
-class Step(HasStatistics):
-    """Subscribe to an event by appending a function to its list, in a `schedule_step` wrapper."""
+class Step(ReleasedStep):
+    """One step's micro-batches, and what their passes have added up to so far."""
 
     def __init__(
         self,
@@ -57,18 +75,23 @@ class Step(HasStatistics):
         training: bool,
         started: float,
     ) -> None:
+        super().__init__()
         self.number = number
+        """From 1."""
         self.started = started
         """`time.perf_counter()` before its rows were read."""
         self.batches = batches
+        """This rank's micro-batches."""
         self.targets, self.inputs = targets, inputs
         """The counts of target tokens and of all but padding, on all ranks together."""
         self.count = targets
-        """What the loss is divided by: all ranks' targets, or their pairs."""
+        """What the loss is divided by: all ranks' targets, or their examples."""
         self.rows = ctx.config.training.global_batch_size
+        """The rows of all ranks together."""
         self.draw = 0
-        """Tells apart the random streams of steps that add to one update."""
+        """How many earlier steps add to the same update. Each has its own random streams."""
         self.training = training
+        """False in an evaluation, which has no backward passes."""
         self.learning_rate = learning_rate(ctx.config.training, number) if training else 0.0
         self.clip_factor: float | None = None
         """What clipping multiplied the gradients by. It is known in `after_update`."""
@@ -79,20 +102,12 @@ class Step(HasStatistics):
         self.notes: list[str] = []
         """Lines that the first rank shows on the console after this step."""
 
-        self.before_backward: list[Callable[[Backward], None]] = []
-        self.after_backward: list[Callable[[Backward], None]] = []
-        self.gradients_final: list[Callable[[list[Entry]], None]] = []
-        """Told of each trained entry once, as soon as this rank has added the last to it."""
-        self.before_update: list[Callable[[], None]] = []
-        """Called once every sum is done, before clipping."""
-        self.after_update: list[Callable[[], None]] = []
-
         zeros = partial(torch.zeros, dtype=torch.float64, device=ctx.device)
         self.loss, self.aux_loss = zeros(()), zeros(())
         self.statistics = {name: zeros(shape) for name, shape in model.statistics.items()}
         """Sums that the model and the objective declare by name; so far over this rank alone."""
         self._added_losses: list[Tensor] | None = None
-        self._ctx = ctx
+        self._ctx, self._events = ctx, ctx.stack.events
         self._model = model
         self._passes: dict[tuple[Chunk, int], _Pass] = {}
         self._postponed: dict[tuple[Chunk, int], list[Callable[[], None]]] = {}
@@ -102,28 +117,31 @@ class Step(HasStatistics):
 
     def forward(self, chunk: Chunk, index: int, inputs: Sequence[Tensor] = ()) -> list[Tensor]:
         """Run micro-batch `index` through `chunk`, and return the next chunk's `inputs`."""
+        self._ctx.activity.progress += 1
+        outputs = self.run_forward(chunk, index, inputs)
+        if not self.training:
+            self._finished[chunk] += 1
+        return outputs
+
+    def run_forward(self, chunk: Chunk, index: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         mesh = self._ctx.mesh
-        self._ctx.progress += 1
         # Seeded anew each time, so dropout needs no saved state and ignores the schedule's order.
         keys = "dropout", self.number, index + (self.draw << 32), chunk.layers.start
         _seed_torch(mesh.seed(*keys, differ=mesh.splitting(*TOKENS)), self._ctx.device)
         inputs = [
             x.detach().requires_grad_(self.training and x.is_floating_point()) for x in inputs
         ]
-        # A plugin that changes the model may also change its loss on the way out.
-        is_plain = not any(map(changes_model, self._ctx.stack.plugins))
-        self.batches[index].extras[LOSS_SLOPE] = 1 / max(self.count, 1) if is_plain else None
         with torch.set_grad_enabled(self.training), self._watching_modules(chunk):
             self._added_losses = []
             output = self._model(self.batches[index], chunk, inputs)
             added, self._added_losses = self._added_losses, None
             objective = self._total_loss(output, added)
-        for name, place, value in output.statistics:
-            self.statistics[name][place] += value.detach()
+        for name, at, value in output.statistics:
+            self.statistics[name][at] += value.detach()
         if self.training:
-            self._passes[chunk, index] = _Pass(inputs, output.hidden, objective)
-        else:
-            self._finished[chunk] += 1
+            self._passes[chunk, index] = _Pass(inputs, output.hidden, objective, output.loss)
+        elif output.loss is not None:
+            self.loss += output.loss
         return [tensor.detach() for tensor in output.hidden]
 
     def add_loss(self, term: Tensor) -> None:
@@ -142,25 +160,32 @@ class Step(HasStatistics):
 
         The part "inputs" postpones the gradients of weight matrices until the part "weights".
         """
-        self._ctx.progress += 1
+        self._ctx.activity.progress += 1
         if part != "inputs":
             self._finished[chunk] += 1
-        event = Backward(chunk, part, last=self._finished[chunk] == len(self.batches))
-        self._is_last_pass = event.last and part == "all"
-        notify(self.before_backward, event)
-        if part == "weights":
-            input_gradients = []
-            for work in self._postponed.pop((chunk, index)):
-                work()
-        elif part == "inputs":
-            with self._model.backlog.collect() as self._postponed[chunk, index]:
-                input_gradients = _backpropagate(self._passes.pop((chunk, index)), gradients)
-        else:
-            input_gradients = _backpropagate(self._passes.pop((chunk, index)), gradients)
-        self.batches[index].places.forget()
-        notify(self.after_backward, event)
-        if event.last:
+        backward = Backward(chunk, part, last=self._finished[chunk] == len(self.batches))
+        self._is_last_pass = backward.last and part == "all"
+        input_gradients = self.run_backward(backward, index, gradients)
+        if backward.last:
             self._announce(self._entries_of(chunk))
+        return input_gradients
+
+    def run_backward(
+        self, backward: Backward, index: int, gradients: Sequence[Tensor]
+    ) -> list[Tensor]:
+        key = backward.chunk, index
+        self._events.before_backward(ctx=self._ctx, step=self, backward=backward)
+        if backward.part == "weights":
+            input_gradients = []
+            for work in self._postponed.pop(key):
+                work()
+        elif backward.part == "inputs":
+            with self._model.backlog.collect() as self._postponed[key]:
+                input_gradients = self._backpropagate(self._passes.pop(key), gradients)
+        else:
+            input_gradients = self._backpropagate(self._passes.pop(key), gradients)
+        self.batches[index].places.forget()
+        self._events.after_backward(ctx=self._ctx, step=self, backward=backward)
         return input_gradients
 
     def check_complete(self) -> None:
@@ -171,8 +196,22 @@ class Step(HasStatistics):
                     f"{len(self.batches)} micro-batches."
                 )
 
+    def _backpropagate(self, saved: _Pass, gradients: Sequence[Tensor]) -> list[Tensor]:
+        outputs = [tensor for tensor in saved.outputs if tensor.is_floating_point()]
+        roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
+        if saved.objective is not None and saved.objective.requires_grad:
+            roots.append((saved.objective, torch.ones_like(saved.objective)))
+        if roots:
+            torch.autograd.backward(
+                [root for root, _ in roots], [gradient for _, gradient in roots]
+            )
+        if saved.loss is not None:
+            self.loss += saved.loss.detach()
+        inputs = [tensor for tensor in saved.inputs if tensor.requires_grad]
+        return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+
     def _total_loss(self, output: Result, added: list[Tensor]) -> Tensor | None:
-        """What backward starts from. The terms are also added to the step's figures."""
+        """What backward starts from. The auxiliary terms are also added to `aux_loss`."""
         extras = [output.extra_loss, *added]
         terms = [term / max(self.count, 1) for term in extras if term is not None]
         if output.aux_loss is not None:
@@ -180,14 +219,13 @@ class Step(HasStatistics):
         for term in terms:
             self.aux_loss += term.detach()
         if output.loss is not None:
-            self.loss += output.loss.detach()
             terms.append(output.loss / max(self.count, 1))
         return sum(terms[1:], terms[0]) if terms else None
 
     @contextmanager
     def _watching_modules(self, chunk: Chunk) -> Iterator[None]:
         modules: list[nn.Module] = []
-        if self.training and self.gradients_final:
+        if self.training:
             modules += self._model.blocks().values()
             if chunk.last:
                 modules += self._model.last_modules()
@@ -218,26 +256,10 @@ class Step(HasStatistics):
         final = [entry for entry in entries if entry in self._unfinished]
         for entry in final:
             del self._unfinished[entry]
-        notify(self.gradients_final, final)
-
-
-def notify(subscribers: Iterable[Callable[..., None]], *arguments: Any) -> None:
-    for subscriber in subscribers:
-        subscriber(*arguments)
+        self._events.gradients_final(ctx=self._ctx, step=self, entries=final)
 
 
 def _seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
-
-
-def _backpropagate(saved: _Pass, gradients: Sequence[Tensor]) -> list[Tensor]:
-    outputs = [tensor for tensor in saved.outputs if tensor.is_floating_point()]
-    roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
-    if saved.objective is not None and saved.objective.requires_grad:
-        roots.append((saved.objective, torch.ones_like(saved.objective)))
-    if roots:
-        torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
-    inputs = [tensor for tensor in saved.inputs if tensor.requires_grad]
-    return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]

@@ -1,31 +1,38 @@
-"""One rank's training: the five hooks in their order."""
+"""The one owner of the step: it calls the five hooks in their order.
+
+Training, evaluation, the Engine, `verify` and `plan` all drive a Trainer, by `train_step`,
+`forward_backward`, `evaluate` and `predict`.
+"""
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Generic, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from lightron_core.batches import NO_TARGET, PADDING, Row, collate
 from lightron_core.config import Config
-from lightron_core.engine.changes import noting_changes
 from lightron_core.engine.context import Context
-from lightron_core.engine.gradients import GradientCopies, GradientSum, squared_norm
+from lightron_core.engine.gradients import (
+    UnclaimedSums,
+    adding_to_gradients,
+    squared_norm,
+)
 from lightron_core.engine.layout import TOKENS, Layout, even_share
 from lightron_core.engine.ledger import Role
 from lightron_core.engine.optimizer import Optimizer, OptimizerState
-from lightron_core.engine.plugin import Trait
-from lightron_core.engine.protocols import HasStatistics, Trainable
-from lightron_core.engine.rounding import keeping_rounded_copies
+from lightron_core.engine.rounding import keeping_rounded_copies, settle_parameters
 from lightron_core.engine.stack import Stack
-from lightron_core.engine.step import Step, notify
+from lightron_core.engine.step import Step, Totals
+from lightron_core.engine.trainable import Trainable
+from lightron_core.released import ReleasedTrainer, noting_changes
 
 ModelT = TypeVar("ModelT", bound=Trainable)
+MicroBatches = Iterable[Sequence[Row]]
+"""This rank's rows of a step, as `Trainer.deal` shares them out."""
 
 
 def declare_layout(stack: Stack) -> Layout:
@@ -34,23 +41,7 @@ def declare_layout(stack: Stack) -> Layout:
     return layout
 
 
-@dataclass(frozen=True)
-class Totals(HasStatistics):
-    """A step's figures, the same on every rank."""
-
-    loss: float
-    """The objective's own, for each target or pair."""
-    aux_loss: float
-    grad_norm: float
-    stop: bool
-    statistics: dict[str, torch.Tensor]
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.loss + self.aux_loss + self.grad_norm)
-
-
-class Trainer(Generic[ModelT]):
+class Trainer(ReleasedTrainer, Generic[ModelT]):
     """Making one applies the whole stack on the meta device; `allocate` then takes memory."""
 
     def __init__(
@@ -62,57 +53,34 @@ class Trainer(Generic[ModelT]):
         device: torch.device,
         store: dist.Store | None = None,
         is_resumed: bool = False,
+        trained: Context | None = None,
     ) -> None:
-        """Without an `optimizer` it is a second model, which is frozen."""
+        """A frozen second model has no `optimizer`, and is given the context of the `trained`."""
         layout = declare_layout(stack)
         layout.fit(dist.get_world_size(), config.mesh_order)
-        self.model = model
-        self.ctx = ctx = Context(config, stack, layout, model, device, store)
-        ctx.is_second_model = optimizer is None
-        ctx.is_resumed = is_resumed
-        self._settle_parameters()
-        stack.after_each_wrap(self._settle_parameters)
-        stack._around_each_wrap(partial(noting_changes, cast(nn.Module, model), ctx._changed_by))
-        stack.wrap_model(ctx=ctx, model=model)
-        model.finish_set_up(ctx)
+        self.model, self.stack = model, stack
+        self.ctx = ctx = Context(
+            config, stack, layout, model, device, store, is_resumed=is_resumed, trained=trained
+        )
+        self._wrap_model()
         if optimizer:
             optimizer.set_up(ctx)
-            self.optimizer = OptimizerState(ctx, optimizer)
-        self.before_passes: list[Callable[[Step], None]] = []
+            self.optimizer = OptimizerState(ctx, optimizer, config.training)
+        self._max_grad_norm = config.training.max_grad_norm or math.inf
+        self._pending: list[Step] = []
 
         mesh = ctx.mesh
-        self._token_sums = GradientSum(ctx, over=lambda axis: axis.splits in TOKENS)
-        self._other_sums = GradientSum(ctx, over=lambda axis: True)
-        self._copies = GradientCopies(ctx)
+        self._sums = UnclaimedSums(ctx, overlaps=not stack.may_edit_gradients)
+        stack.listen(self._sums)
         self.everyone = mesh.group(*mesh.axes.values())
         self._token_holders = mesh.group(*mesh.splitting(*TOKENS))
         for entry in ctx.ledger:  # for checkpoints
             if axes := entry.axes(Role.DIVERGED):
                 mesh.group(*axes)
         mesh.frozen = True
-        sharers = len(mesh.ranks(mesh.splitting("rows")))
-        rows = config.training.global_batch_size
-        if sharers > rows:
-            ctx.facts["idle"] = f"{sharers} ranks share out {rows} rows; raise global_batch_size"
-
-    def _settle_parameters(self) -> None:
-        """Between plugins: follow what the last one replaced, froze or unfroze."""
-        ctx = self.ctx
-        ctx.ledger._follow_replacements()
-        # A frozen matrix needs no fp32 copy. Plugins for release 0.1 may shard only one dtype.
-        sharders = (p for p in ctx.stack.plugins if Trait.SHARDS_STATE in p.does)
-        may_narrow = ctx.dtype == torch.bfloat16 and all(p.reads_declarations for p in sharders)
-        for entry in ctx.ledger:
-            parameter = entry.parameter
-            if ctx.is_second_model:
-                parameter.requires_grad_(False)
-            if may_narrow and entry.view is None and len(entry.shape) > 1:
-                dtype = torch.float32 if entry.trainable else ctx.dtype
-                if parameter.dtype != dtype and isinstance(parameter, nn.Parameter):
-                    entry.assign(nn.Parameter(parameter.to(dtype), entry.trainable))
 
     def allocate(self) -> None:
-        self.ctx.ledger.allocate(self.ctx._state_device, self.ctx.device)
+        self.ctx.ledger.allocate(self.ctx.state_device, self.ctx.device)
 
     def deal(self, rows: range, micro_batch_size: int | None = None) -> list[range]:
         """This rank's micro-batches of `rows`. Every rank gets as many, if need be empty ones."""
@@ -124,14 +92,66 @@ class Trainer(Generic[ModelT]):
         count = self.ctx.count_micro_batches(len(rows), size)
         return [own[index * size : (index + 1) * size] for index in range(count)]
 
-    def start_step(self, number: int, rows: Iterable[Sequence[Row]], training: bool) -> Step:
+    def train_step(self, number: int, rows: MicroBatches, total_rows: int) -> tuple[Step, Totals]:
+        """One update, from `total_rows` rows on all ranks together."""
+        self.forward_backward(number, rows, total_rows)
+        return self.apply_gradients()
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self._pending)
+
+    def forward_backward(self, number: int, rows: MicroBatches, total_rows: int) -> Step:
+        """Add the summed gradients of `rows` to those that wait for `apply_gradients`."""
+        with adding_to_gradients(self.ctx.ledger.trained()):
+            step = self.start_step(number, rows, training=True)
+            step.rows = total_rows
+            step.draw = len(self._pending)
+            self.compute(step)
+        for earlier in self._pending[-1:]:
+            earlier.batches = []  # only its sums are still needed
+        self._pending.append(step)
+        return step
+
+    def apply_gradients(self) -> tuple[Step, Totals]:
+        """Clip the gradients so far and update the weights. It returns the last step that added."""
+        *earlier, step = self._pending
+        for each in earlier:  # the update must see a loss that is not finite, and all the counts
+            step.loss += each.loss * 0
+            for name, own in step.statistics.items():
+                own += each.statistics[name]
+        self.stack.events.before_update(ctx=self.ctx, step=step)
+        totals = self.totals(step)
+        self.update(step, totals)
+        return step, totals
+
+    def drop_gradients(self) -> None:
+        self._pending = []
+        for entry in self.ctx.ledger.trained():
+            entry.tensor.grad = None
+
+    def evaluate(self, number: int, rows: MicroBatches) -> tuple[Step, Totals]:
+        step = self.start_step(number, rows, training=False)
+        self.compute(step)
+        return step, self.totals(step)
+
+    def predict(self, like: Step, receive: Callable[[Any], None]) -> None:
+        """Run a step's micro-batches forward, and give `receive` each prediction, not a loss."""
+        counts = like.targets, like.inputs
+        step = Step(self.ctx, self.model, like.number, like.batches, *counts, False, like.started)
+        with self.model.predicting(receive):
+            self.compute(step)
+
+    # The parts of a step, in their order.
+
+    def start_step(self, number: int, rows: MicroBatches, training: bool) -> Step:
         ctx = self.ctx
         started = time.perf_counter()
         multiple = ctx.mesh.layout.length_multiple
         batches = [collate(each, multiple, self.model.extra_fields) for each in rows]
         counts = torch.zeros(3, dtype=torch.long)
         for batch in batches:
-            ctx.stack.shard_batch(ctx=ctx, batch=batch)
+            self.stack.shard_batch(ctx=ctx, batch=batch)
             counts[0] += (batch["targets"] != NO_TARGET).sum()
             counts[1] += (batch["positions"] != PADDING).sum()
             counts[2] += self.model.count(batch)
@@ -142,39 +162,22 @@ class Trainer(Generic[ModelT]):
         step.count = count
         return step
 
-    def run_passes(self, step: Step) -> None:
-        """Forward and, in training, backward and every sum of gradients."""
-        self.compute(step)
-        if step.training:
-            notify(step.before_update)
-
     def compute(self, step: Step) -> None:
-        """As `run_passes`, but more gradients may be added before the update."""
-        # A GPU's host does not wait in a stuck collective, but at whatever it next asks of it.
-        self.ctx.awaits_device = self.ctx.device.type == "cuda"
-        notify(self.before_passes, step)
+        """Forward and, in training, backward and every sum of gradients."""
+        ctx = self.ctx
+        ctx.activity.awaits_device = ctx.device.type == "cuda"
+        self.stack.events.before_passes(ctx=ctx, step=step)
         self.model.train(step.training)
-        # The sums that no plugin has claimed. They run beside backward, unless a plugin might
-        # still want to see this rank's own gradients.
-        overlaps = not self.ctx.stack.may_edit_gradients
         if step.training:
-            self._other_sums.prepare()
-            self._token_sums.prepare()
-            if overlaps:
-                step.gradients_final.append(self._token_sums.add)
+            self._sums.prepare()
         # A plugin that shards a weight makes and frees the whole of it by itself.
-        with keeping_rounded_copies(e.tensor for e in self.ctx.ledger.held() if e.view is None):
-            self.ctx.stack.schedule_step(ctx=self.ctx, step=step)
+        with keeping_rounded_copies(e.tensor for e in ctx.ledger.held() if e.view is None):
+            self.stack.schedule_step(ctx=ctx, step=step)
         step.check_complete()
         if step.training:
-            if not overlaps:
-                self._token_sums.add_all()
-            self._token_sums.wait()
-            self._other_sums.add_all()
-            self._other_sums.wait()
-            self._copies.make_equal()
+            self._sums.finish()
 
-    def sum_figures(self, step: Step, stop: bool) -> torch.Tensor:
+    def sum_totals(self, step: Step, stop: bool = False) -> torch.Tensor:
         """One all-reduce of everything that the ranks must agree on."""
         mesh, ledger = self.ctx.mesh, self.ctx.ledger
         own = [e.tensor.grad for e in ledger.trained() if step.training and ledger.is_first_copy(e)]
@@ -182,17 +185,17 @@ class Trainer(Generic[ModelT]):
         # Ranks that split weights all compute the same loss, so only the first one's counts.
         is_first = all(axis.coordinate(mesh.rank) == 0 for axis in mesh.splitting("weights"))
         share = 1.0 if is_first else 0.0
-        stops = torch.full_like(norm, stop or self.ctx.stop_reason is not None)
+        stops = torch.full_like(norm, stop or self.ctx.activity.stop_reason is not None)
         scalars = torch.stack([step.loss * share, step.aux_loss * share, norm, stops])
-        figures = torch.cat([scalars, *(s.flatten() * share for s in step.statistics.values())])
-        self.everyone.all_reduce(figures, "statistics").wait()
-        return figures
+        sums = torch.cat([scalars, *(s.flatten() * share for s in step.statistics.values())])
+        self.everyone.all_reduce(sums, "statistics").wait()
+        return sums
 
     def totals(self, step: Step, stop: bool = False) -> Totals:
-        """The one place in a step where the host waits for the device."""
-        figures = self.sum_figures(step, stop).cpu()
-        self.ctx.awaits_device = False
-        scalars, *sums = figures.split([4, *(each.numel() for each in step.statistics.values())])
+        """The one point in a step where the host waits for the device."""
+        flat = self.sum_totals(step, stop).cpu()
+        self.ctx.activity.awaits_device = False
+        scalars, *sums = flat.split([4, *(each.numel() for each in step.statistics.values())])
         loss, aux_loss, norm, stops = scalars.tolist()
         statistics = {
             name: total.view_as(own)
@@ -201,13 +204,25 @@ class Trainer(Generic[ModelT]):
         return Totals(loss / max(step.count, 1), aux_loss, math.sqrt(norm), stops > 0, statistics)
 
     def update(self, step: Step, totals: Totals) -> None:
-        """Apply the gradients, unless a figure is not finite or they are a spike, and drop them."""
+        """Apply the gradients, unless a total is not finite or they are a spike, and drop them."""
         step.is_skipped = not totals.finite or self.optimizer.recent_norms.add(totals.grad_norm)
         if not step.is_skipped:
-            limit = self.ctx.config.training.max_grad_norm or math.inf
-            step.clip_factor = min(1.0, limit / (totals.grad_norm + 1e-6))
+            step.clip_factor = min(1.0, self._max_grad_norm / (totals.grad_norm + 1e-6))
             self.optimizer.apply(step.learning_rate, step.clip_factor)
             self.model.after_update(totals.statistics)
-        for entry in self.ctx.ledger.trained():
-            entry.tensor.grad = None
-        notify(step.after_update)
+        self.drop_gradients()
+        self.stack.events.after_update(ctx=self.ctx, step=step, totals=totals)
+
+    def _wrap_model(self) -> None:
+        ctx, model = self.ctx, self.model
+
+        @contextmanager
+        def one_plugin(name: str) -> Iterator[None]:
+            with noting_changes(ctx, model, name):
+                yield
+                settle_parameters(ctx)
+
+        settle_parameters(ctx)
+        self.stack.around_each_wrap(one_plugin)
+        self.stack.wrap_model(ctx=ctx, model=model)
+        model.finish_set_up(ctx)

@@ -2,16 +2,16 @@
 
 import torch
 
-from lightron_core.config import Config
+from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import declare_layout
 from lightron_core.errors import LightronError, suggest
+from lightron_core.loading.settings import position_limit
 from lightron_core.loading.source import ModelSource
 from lightron_core.model import gpu
 from lightron_core.model.base import Model
 from lightron_core.model.decoder import Decoder
 from lightron_core.model.family import Family
-from lightron_core.model.foreign import ForeignModel, position_limit
 from lightron_core.model.spec import Unsupported
 from lightron_core.parameters import name_matches
 
@@ -19,11 +19,11 @@ _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
 
 def build_model(
-    config: Config, source: ModelSource, device: torch.device, stack: Stack
+    training: TrainingOptions, source: ModelSource, device: torch.device, stack: Stack
 ) -> tuple[Model, list[str]]:
     """The model, and warnings about what it will not do."""
     default = torch.bfloat16 if gpu.has_bf16(device) else torch.float32
-    dtype = _DTYPES.get(config.training.precision, default)
+    dtype = _DTYPES.get(training.precision, default)
     warnings = []
     model: Model | None = None
     reason = f"Lightron has no family for {source.config.model_type}."
@@ -36,8 +36,9 @@ def build_model(
             warnings.append(f"{error} So the model runs through transformers' own module")
             reason = str(error)
     if model is None:
-        warnings += _check_foreign(config, source, stack, reason)
-        model = ForeignModel(source.config, dtype, device, source.options.trust_remote_code)
+        _check_last_resort(source, stack, training.seq_length, reason)
+        warnings += source.last_resort.warnings()
+        model = source.last_resort.build_whole(dtype, device, source.options.trust_remote_code)
     _freeze(model, source.options.frozen)
     return model.double() if dtype == torch.float64 else model, warnings
 
@@ -51,7 +52,7 @@ def _build_decoder(
         raise LightronError("model.router_bias_rate: this model has no experts to balance.")
     decoder = family.build(spec.changed(router_bias_rate=rate), dtype)
     decoder.naming = family.naming
-    decoder.lm_head._real_vocab = source.real_vocab
+    decoder.lm_head.real_vocab = source.real_vocab
     if decoder.is_plain:
         return decoder
     # What splits the sequence is checked module by module, once it has wrapped the model.
@@ -65,7 +66,7 @@ def _build_decoder(
     return decoder
 
 
-def _check_foreign(config: Config, source: ModelSource, stack: Stack, reason: str) -> list[str]:
+def _check_last_resort(source: ModelSource, stack: Stack, seq_length: int, reason: str) -> None:
     family = source.config.model_type
     lack = f"does not support this {family}, which runs through transformers' own module. {reason}"
     for plugin in stack.plugins:
@@ -75,17 +76,11 @@ def _check_foreign(config: Config, source: ModelSource, stack: Stack, reason: st
             )
     if source.options.router_bias_rate:
         raise LightronError(f"model.router_bias_rate: {lack}")
-    if (limit := position_limit(source.config)) and config.training.seq_length > limit:
+    if (limit := position_limit(source.config)) and seq_length > limit:
         raise LightronError(
-            f"training.seq_length: found {config.training.seq_length}, but this {family} has only "
+            f"training.seq_length: found {seq_length}, but this {family} has only "
             f"{limit} positions."
         )
-    values = source.config.get_text_config().to_dict().items()
-    return [
-        f"{key} is {value}, but transformers' module is trained without its auxiliary losses"
-        for key, value in values
-        if "loss" in key and isinstance(value, float) and value
-    ]
 
 
 def _freeze(model: Model, patterns: list[str]) -> None:

@@ -63,6 +63,10 @@ class Hub:
         self.commits[_key("models", name, revision)] = Path(folder).name
         return Path(folder)
 
+    def fetch_model(self, name: str, place: str, with_code: bool) -> Path:
+        """A folder that transformers can load."""
+        return self.fetch(name, [*small_files(with_code), *WEIGHT_FILES], place)
+
     def dataset_commit(self, name: str, revision: str | None) -> str:
         """Without a network, the last answer serves, so that a cached data set still works."""
         from huggingface_hub import HfApi

@@ -196,3 +196,10 @@ def portable_config(source: Any, stored: dict[str, Any]) -> dict[str, Any]:
     if not values.get("quantization_config"):
         values.pop("quantization_config", None)
     return values
+
+
+def position_limit(config: Any) -> int | None:
+    """How many positions a model has, if it learns them rather than rotates."""
+    text = config.get_text_config()
+    rotates = getattr(text, "rope_parameters", None)
+    return None if rotates else getattr(text, "max_position_embeddings", None)

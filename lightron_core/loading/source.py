@@ -1,15 +1,16 @@
 """The `model` section resolved: transformers' config, its family, and where its files are."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lightron_core.config.schema import ModelOptions, PluginChoice
+from lightron_core.config.schema import LAST_RESORT, ModelOptions
 from lightron_core.errors import LightronError
 from lightron_core.loading.hub import Hub, small_files
 from lightron_core.loading.settings import make_config
 from lightron_core.loading.tokenizer import Tokenizer, find_tokenizer
-from lightron_core.model.family import FAMILIES, Family
+from lightron_core.model.family import FAMILIES, Family, LastResort
 from lightron_core.remote import as_path
 from lightron_core.textfile import read_json
 
@@ -21,7 +22,7 @@ class ModelSource:
     options: ModelOptions
     config: Any
     family: Family | None
-    """None for a model that runs through transformers' own module."""
+    """The one that builds it of blocks. None leaves it to the `last_resort`."""
     folder: Path | None
     tokenizer: Tokenizer | None
     hub: Hub
@@ -36,6 +37,14 @@ class ModelSource:
     @property
     def vocab_size(self) -> int:
         return int(self.config.get_text_config().vocab_size)
+
+    @cached_property
+    def last_resort(self) -> LastResort:
+        named = None if self.family else self.options.family
+        family = FAMILIES.make(named or LAST_RESORT, "model.family")
+        assert isinstance(family, LastResort)
+        family.config = self.config
+        return family
 
     @property
     def is_wrapper(self) -> bool:
@@ -97,13 +106,13 @@ def _has_text_part(model_type: object) -> bool:
 
 
 def _find_family(options: ModelOptions, model_type: object) -> Family | None:
-    if options.family:
-        is_foreign = options.family.name == "transformers"
-        return None if is_foreign else FAMILIES.make(options.family, "model.family")
-    if not isinstance(model_type, str):
+    name = None
+    if isinstance(model_type, str) and not options.family:
+        name = model_type if model_type in FAMILIES.installed() else _usual_name(model_type)
+    if not (choice := options.family or name):
         return None
-    name = model_type if model_type in FAMILIES.installed() else _usual_name(model_type)
-    return FAMILIES.make(PluginChoice.model_validate(name), f"model: {name}") if name else None
+    family = FAMILIES.make(choice, "model.family" if options.family else f"model: {name}")
+    return None if isinstance(family, LastResort) else family
 
 
 def _usual_name(model_type: str) -> str | None:
@@ -111,7 +120,3 @@ def _usual_name(model_type: str) -> str | None:
 
     families = {} if model_type in CONFIG_MAPPING else FAMILIES.bundled()
     return next((name for name, kind in families.items() if model_type in kind.other_types), None)
-
-
-def read_model_config(name: str) -> Any:
-    return resolve_model(ModelOptions(name=name)).config

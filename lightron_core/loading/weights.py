@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import replace
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,12 +19,11 @@ from lightron_core.engine.layout import even_share
 from lightron_core.engine.ledger import Entry
 from lightron_core.engine.mesh import stable_seed
 from lightron_core.errors import LightronError, counted
-from lightron_core.loading.converted import ConvertedWeights
 from lightron_core.loading.hub import WEIGHT_FILES
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.base import Model
 from lightron_core.model.decoder import Decoder
-from lightron_core.model.naming import PLACES, Link, stored_shapes
+from lightron_core.model.naming import PREFIXES, Link, stored_shapes
 from lightron_core.parameters import initialise
 from lightron_core.remote import as_path
 
@@ -47,6 +47,11 @@ def twin_names(model: Model, entry: Entry) -> list[str]:
     return [f"{paths[module]}.{name}" for module, name in entry.homes[1:]]
 
 
+def _has_all(options: dict[str, Any], stored: dict[str, Any]) -> bool:
+    """A plugin may have gained options since, so only the stored ones are compared."""
+    return all(key in options and options[key] == value for key, value in stored.items())
+
+
 class FirstWeights:
     """Making one checks names and shapes; `fill` reads."""
 
@@ -62,7 +67,9 @@ class FirstWeights:
         shapes = {entry.name: entry.shape for entry in ctx.ledger}
         self.origin = Origin(next(model.naming.forms(shapes)) if model.naming else [])
         if source.options.pretrained:
-            self._open(str(source.options.name))
+            name = str(source.options.name)
+            checkpoint = checkpoint_in(as_path(name))
+            self.origin = self._open_run(name, checkpoint) if checkpoint else self._open_files(name)
         self.origin.changes = sorted(set(self._base_changes))
         for entry in ctx.ledger:
             if entry.name not in self._links and entry.declaration.init is None:
@@ -96,11 +103,8 @@ class FirstWeights:
                 entry.tensor.detach().copy_(entry.first_values(entry.box))
         self._stored = None
 
-    def _open(self, name: str) -> None:
+    def _open_files(self, name: str) -> Origin:
         source = self.source
-        if checkpoint := checkpoint_in(as_path(name)):
-            self._open_checkpoint(name, checkpoint)
-            return
         folder = source.hub.fetch(name, WEIGHT_FILES, "model.name", source.options.revision)
         stored = SafetensorsWeights(
             weight_files(folder), source.quantisation.get("weight_block_size")
@@ -111,30 +115,36 @@ class FirstWeights:
             )
         try:
             links, unused = self._match(stored)
-            self.origin = Origin(links, {key: stored.tensor(key) for key in unused})
-            self.origin.in_fp32 = stored.exceptions_in_fp32()
         except LightronError:
             if isinstance(self._model, Decoder):
                 raise
-            trusted = source.options.trust_remote_code
-            converted = ConvertedWeights(stored, folder, source.config, trusted)
-            self._match(converted)
-            self.origin = Origin([], converted.dropped, is_converted=not trusted)
+            return self._convert(stored, folder)
+        carried = {key: stored.tensor(key) for key in unused}
+        return Origin(links, carried, in_fp32=stored.exceptions_in_fp32())
 
-    def _open_checkpoint(self, name: str, checkpoint: Checkpoint) -> None:
-        changes = self._ctx.stack.model_changes()
-        for plugin, options in checkpoint.manifest["identity"]["plugins"].items():
-            if changes.get(plugin, options) | options != changes.get(plugin, options):
+    def _convert(self, stored: SafetensorsWeights, folder: Path) -> Origin:
+        """For another library's module, whose files have other names or shapes than it has."""
+        trusted = self.source.options.trust_remote_code
+        converted = self.source.last_resort.convert(stored, folder, trusted)
+        self._match(converted)
+        # An export cannot undo a conversion that needs the model's own code.
+        return Origin([], converted.dropped, is_converted=not trusted)
+
+    def _open_run(self, name: str, checkpoint: Checkpoint) -> Origin:
+        ours = self._ctx.stack.model_changes()
+        for plugin, theirs in checkpoint.manifest["identity"]["plugins"].items():
+            # Without the plugin, `_match` refuses the tensors that it added.
+            if plugin in ours and not _has_all(ours[plugin], theirs):
                 raise LightronError(
-                    f"model.name: {name} was trained with `{plugin}: {options}`. Give the same "
+                    f"model.name: {name} was trained with `{plugin}: {theirs}`. Give the same "
                     "options, or start from its export."
                 )
         self.earlier_run = checkpoint
         self._base_changes.append(f"{name} is a run, which peft cannot load")
         stored = CheckpointWeights(checkpoint)
-        unused = self._match(stored)[1]
-        self.origin.carried = {key: stored.tensor(key) for key in unused}
-        self.origin = Origin.of(checkpoint) or self.origin
+        _, unused = self._match(stored)
+        carried = {key: stored.tensor(key) for key in unused}
+        return Origin.of(checkpoint) or replace(self.origin, carried=carried)
 
     def _match(self, stored: Weights) -> tuple[list[Link], list[str]]:
         """The links of all stored parameters, tied twins included, and the other stored keys."""
@@ -181,7 +191,7 @@ class FirstWeights:
         if re.fullmatch(f"{_DERIVED}|{naming.carried if naming else 'mtp[.].*'}", key):
             return True
         if self.source.is_wrapper and naming:  # all that stands beside the decoder
-            places = [PLACES[place] for place in ("wrapped", "wrapped first")]
+            places = [PREFIXES[place] for place in ("wrapped", "wrapped first")]
             if not key.startswith(("model.layers.", *(word for each in places for word in each))):
                 return True
         # Layers that predict further tokens may be stored after the last.

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightron_core.model.fusing import fused
-from lightron_core.model.kernels import Kernel, Operation
+from lightron_core.model.kernels import Operation
 
 
 class Activation(NamedTuple):
@@ -45,19 +44,14 @@ def _gate_backward(name: str, gate: Tensor, up: Tensor, gradient: Tensor) -> tup
     return activation.backward(gradient * up, gate), activation.function(gate).mul_(gradient)
 
 
-def _exercise(passes: Any, draw: Any, name: str) -> list[Tensor]:
+def _exercise(passes: Any, random: Any, name: str) -> list[Tensor]:
     forward, backward = passes
-    gate = draw(37, 72)
-    up = draw(37, 72)
-    return [forward(name, gate, up), *backward(name, gate, up, draw(37, 72))]
+    gate = random(37, 72)
+    up = random(37, 72)
+    return [forward(name, gate, up), *backward(name, gate, up, random(37, 72))]
 
 
-GATING = Operation(
-    "gating",
-    (_gate, _gate_backward),
-    [Kernel("Inductor", lambda _: (fused(_gate), fused(_gate_backward)), serves_cpu=True)],
-    _exercise,
-)
+GATING = Operation("gating", (_gate, _gate_backward), [], _exercise)
 
 
 class _Gated(torch.autograd.Function):

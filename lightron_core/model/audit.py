@@ -13,10 +13,11 @@ from lightron_core.errors import LightronError
 from lightron_core.model.attention.module import Attention
 from lightron_core.model.declarations import Region, TokenMixer
 from lightron_core.model.norm import RmsNorm
+from lightron_core.torch_private import count_forward_hooks
 
 
 def audit(model: nn.Module, ctx: Context, is_plain: bool) -> None:
-    """Plugins may handle a plain llama-like decoder without saying so, as release 0.1's do."""
+    """A plugin may handle a plain llama-like decoder without calling `claim`."""
     _check_token_mixers(model, ctx, is_plain)
     if not is_plain:
         _check_cut_weights(model, ctx)
@@ -50,15 +51,15 @@ def _check_token_mixers(model: nn.Module, ctx: Context, is_plain: bool) -> None:
 def _check_cut_weights(model: nn.Module, ctx: Context) -> None:
     paths = {module: path for path, module in model.named_modules()}
     for entry in ctx.ledger.held():
-        home = entry.homes[0][0]
+        owner = entry.owner
         region = entry.inside(Region)
         is_cut = entry.view is None and entry.box.sizes != entry.shape
         for axis in entry.axes(Role.CUT):
             if axis.splits != "weights":
                 continue
-            if isinstance(home, RmsNorm) and is_cut and not home.sum:
+            if isinstance(owner, RmsNorm) and is_cut and not owner.sum:
                 raise _plugin_of(axis, ctx).error(
-                    f"{paths[home]} normalises across a dimension that this plugin cuts."
+                    f"{paths[owner]} normalises across a dimension that this plugin cuts."
                 )
             if region and axis.name not in region.claimed:
                 raise _plugin_of(axis, ctx).error(
@@ -75,9 +76,9 @@ def _changed_by(
 ) -> Container[nn.Module]:
     """What a `wrap_model` that surrounds the others has changed is not known, so it may be any."""
     unknown = modules.values() if "wrap_model" in hooks_of(type(plugin)) else ()
-    return ctx._changed_by.get(plugin.name, unknown)
+    return ctx.changed_by.get(plugin.name, unknown)
 
 
 def _is_wrapped(module: nn.Module) -> bool:
     replaced = {"forward", "compute"} & set(vars(module))
-    return bool(replaced or module._forward_pre_hooks or module._forward_hooks)
+    return bool(replaced or any(count_forward_hooks(module)))

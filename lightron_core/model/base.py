@@ -5,30 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightron_core.batches import NO_TARGET, SIDE, Batch
+from lightron_core.engine.context import Context
+from lightron_core.engine.group import Group
 from lightron_core.engine.protocols import Backlog, Chunk
 from lightron_core.model.naming import Naming
 from lightron_core.model.objective import Objective, Terms
 from lightron_core.model.prediction import Logits, Prediction
-
-if TYPE_CHECKING:
-    from lightron_core.engine.context import Context
-    from lightron_core.engine.group import Group
-
-OBSERVED = "observed"
-"""The key in a batch's extras for what the objective has kept of the second model."""
+from lightron_core.released import ReleasedModel
 
 
 class Output(NamedTuple):
     hidden: tuple[Tensor, ...]
     """The next chunk's inputs; none after the last."""
     loss: Tensor | None
-    """The objective's own, summed over the targets or pairs."""
+    """The objective's own, summed over the targets or examples."""
     aux_loss: Tensor | None
     """Auxiliary terms that are summed over the rows."""
     expert_counts: dict[int, Tensor]
@@ -42,7 +38,7 @@ class Output(NamedTuple):
         return [*counts, *((name, ..., total) for name, total in self.metrics.items())]
 
 
-class Model(nn.Module):
+class Model(nn.Module, ReleasedModel):
     expert_grid = (0, 0)
     """(layers, experts) of a mixture of experts."""
     naming: Naming | None = None
@@ -55,7 +51,8 @@ class Model(nn.Module):
         self.compute_dtype = compute_dtype
         self.backlog = Backlog()
         self.objective = Objective("", "objective", None)
-        self._question: Callable[[Prediction], None] | None = None
+        self.stop_gradient: Callable[[Tensor], Tensor] = Tensor.detach
+        self._receive: Callable[[Prediction], None] | None = None
         self._row_holders: Group | None = None
 
     def blocks(self) -> dict[int, nn.Module]:
@@ -86,7 +83,8 @@ class Model(nn.Module):
     @property
     def extra_fields(self) -> list[str]:
         """What each row has for the objective, beside ids, targets and positions."""
-        return [*self.objective.fields, *([SIDE] if self.objective.pairs else [])]
+        fields = list(self.objective.fields)
+        return [*fields, SIDE] if self.objective.documents > 1 else fields
 
     @property
     def statistics(self) -> dict[str, tuple[int, ...]]:
@@ -95,7 +93,7 @@ class Model(nn.Module):
 
     def count(self, batch: Batch) -> int:
         """This rank's share of what the loss is divided by."""
-        if self.objective.pairs:
+        if self.objective.documents > 1:
             return int(((batch["positions"] == 0) & (batch[SIDE] == 0)).sum())
         return int((batch["targets"] != NO_TARGET).sum())
 
@@ -108,23 +106,24 @@ class Model(nn.Module):
         self.balance_experts(statistics["expert_counts"])
 
     @property
-    def is_asked(self) -> bool:
-        return self._question is not None
+    def is_predicting(self) -> bool:
+        return self._receive is not None
 
     @contextmanager
-    def asked(self, question: Callable[[Prediction], None]) -> Iterator[None]:
-        """Within this, forward passes give their predictions to `question`, and have no loss."""
-        self._question = question
+    def predicting(self, receive: Callable[[Prediction], None]) -> Iterator[None]:
+        """Within this, forward passes give their predictions to `receive`, and have no loss."""
+        self._receive = receive
         try:
             yield
         finally:
-            self._question = None
+            self._receive = None
 
-    def _conclude(self, batch: Batch, logits: Logits, output: Output) -> Output:
-        """`output` with the objective's terms."""
-        prediction = Prediction(batch, logits, self._row_holders, batch.extras.get(OBSERVED))
-        if self._question:
-            self._question(prediction)
+    def conclude(self, batch: Batch, logits: Logits, output: Output) -> Output:
+        """For the end of `forward`: `output` with the objective's terms."""
+        holders = self._row_holders
+        prediction = Prediction(batch, logits, holders, batch.observed, self.stop_gradient)
+        if self._receive:
+            self._receive(prediction)
             return output
         terms: Terms = self.objective.loss(prediction)
         return output._replace(loss=terms.loss, extra_loss=terms.auxiliary, metrics=terms.metrics)

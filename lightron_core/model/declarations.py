@@ -34,7 +34,6 @@ class Region(Block):
     units: Mapping[str, int] = {}
     """For each of its dimensions that is cut in heads or groups: how many of them there are."""
     first_head = 0
-    """Where this rank's heads begin, so that other heads draw other dropout."""
 
 
 class TokenMixer(Block):
@@ -53,9 +52,7 @@ class Recurrence(Region, TokenMixer):
     def __init__(self) -> None:
         super().__init__()
         self.kernel: Mix = self.mix
-        """The inner seam, which one plugin may replace."""
         self.exchange: Mix = lambda x, places, groups: self.kernel(x, places, groups)
-        """The outer seam, which any number may wrap."""
         self._own_seams = self.kernel, self.exchange
 
     @property

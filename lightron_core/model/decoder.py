@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightron_core.batches import Batch
+from lightron_core.engine.context import Context
 from lightron_core.engine.protocols import Chunk
 from lightron_core.model.attention.module import Attention
 from lightron_core.model.audit import audit
@@ -24,9 +25,7 @@ from lightron_core.model.logits import HeadLogits
 from lightron_core.model.rotary import Rotary
 from lightron_core.model.routing import MixtureOfExperts
 from lightron_core.model.spec import Spec
-
-if TYPE_CHECKING:
-    from lightron_core.engine.context import Context
+from lightron_core.torch_private import forward_hooks
 
 LayerMaker = Callable[[Spec, int], nn.Module]
 
@@ -105,8 +104,18 @@ class Decoder(Model):
         x = trunk.norm(x)
         x = x if self.spec.logit_scale == 1 else x * self.spec.logit_scale
         tied = trunk.embed_tokens.weight if self.spec.tied else None
-        logits = HeadLogits(self.lm_head, x, batch, tied)
-        return self._conclude(batch, logits, Output((), None, aux_loss, counts))
+        logits = HeadLogits(self.lm_head, x, batch, tied, self._is_loss_watched())
+        return self.conclude(batch, logits, Output((), None, aux_loss, counts))
+
+    def _is_loss_watched(self) -> bool:
+        """Whether anything may read the loss on its way to the step. FSDP2's hooks do not."""
+        modules = self, self.lm_head
+        hooks = (hook for module in modules for hook in forward_hooks(module))
+        return (
+            type(self).forward is not Decoder.forward
+            or any("forward" in vars(module) for module in modules)
+            or any(not getattr(hook, "__module__", "").startswith("torch.") for hook in hooks)
+        )
 
     def modules_of(self, kind: type[nn.Module]) -> list[Any]:
         """This rank's modules of one class, such as Attention or Experts."""

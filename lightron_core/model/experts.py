@@ -10,25 +10,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from lightron_core.engine.gradients import gradient_of
 from lightron_core.engine.layout import even_share
 from lightron_core.engine.protocols import Backlog
 from lightron_core.engine.rounding import rounded
-from lightron_core.model import gpu
 from lightron_core.model.activations import GATING, activate
 from lightron_core.model.declarations import Region
-from lightron_core.model.fusing import fused
-from lightron_core.model.kernels import Kernel, Operation
+from lightron_core.model.kernels import Operation
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.spec import Spec
 from lightron_core.parameters import declare
+from lightron_core.torch_private import has_values
 
 
 def read_counts(counts: Tensor, expected_total: int) -> list[int]:
-    """`counts`, flat and on the host. Fake tensors have no values, and are taken to be even."""
-    if is_fake(counts):
+    """`counts`, flat and on the host. If they have no values, they are taken to be even."""
+    if not has_values(counts):
         return [len(even_share(expected_total, counts.numel(), i)) for i in range(counts.numel())]
     return counts.flatten().tolist()
 
@@ -38,23 +36,14 @@ def _add_in_two_passes(totals: Tensor, products: Tensor, counts: Tensor) -> None
     totals += products.masked_fill_(counts == 0, 0)
 
 
-def _add_in_one_pass(totals: Tensor, products: Tensor, counts: Tensor) -> None:
-    totals += torch.where(counts == 0, 0, products)
-
-
-def _exercise_sums(add: Any, draw: Any) -> list[Tensor]:
-    totals, products = draw(3, 40).float(), draw(3, 40)
+def _exercise_sums(add: Any, random: Any) -> list[Tensor]:
+    totals, products = random(3, 40).float(), random(3, 40)
     products[1] = torch.nan
     add(totals, products, torch.tensor([[2], [0], [1]], device=totals.device))
     return [totals]
 
 
-EXPERT_SUMS = Operation(
-    "experts' gradients",
-    _add_in_two_passes,
-    [Kernel("Inductor", lambda _: fused(_add_in_one_pass))],
-    _exercise_sums,
-)
+EXPERT_SUMS = Operation("experts' gradients", _add_in_two_passes, [], _exercise_sums)
 
 
 class ExpertGroups:
@@ -109,31 +98,21 @@ class ExpertGroups:
 
     def _busy(self, matrices: Tensor) -> list[tuple[slice, Tensor]]:
         busy = [number for number, rows in enumerate(self.rows) if rows.stop > rows.start]
-        if is_fake(self.counts):  # `plan` counts only memory, and each expert takes the same
+        if not has_values(self.counts):  # one expert shows the shapes as well as all
             busy = busy[:1]
         return [(self.rows[number], matrices[number]) for number in busy]
 
 
-def _exercise(is_fused: bool, draw: Any) -> list[Tensor]:
-    x, matrices, gradient = draw(40, 24), draw(4, 16, 24), draw(40, 16)
-    groups = ExpertGroups(torch.tensor([3, 0, 36, 1], device=x.device), x[:0], [])
+def _exercise(is_fused: bool, random: Any) -> list[Tensor]:
+    x, matrices, gradient = random(40, 24), random(4, 16, 24), random(40, 16)
+    groups = ExpertGroups(torch.tensor([3, 0, 36, 1], device=x.device), x, [], torch.mm)
     groups.fused = is_fused
-    groups._tokens = len(x)
-    totals = draw(4, 16, 24).float()
+    totals = random(4, 16, 24).float()
     groups.add_products(totals, gradient, x)
     return [groups.multiply(x, matrices.mT), groups.multiply(gradient, matrices), totals]
 
 
-GROUPED = Operation(
-    "experts",
-    False,
-    [
-        Kernel(
-            "grouped matmul", lambda device: gpu.has_grouped_matmul(device) or None, is_assumed=True
-        )
-    ],
-    _exercise,
-)
+GROUPED = Operation("experts", False, [], _exercise)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -175,20 +154,20 @@ class Experts(Region):
         declare(self, "down_proj", [experts, hidden, ffn], spec.init)
         self._activation, self._gated = spec.activation, spec.gated
         self.adds_bias = True
-        """False on all but one of the ranks whose outputs are summed."""
         self.backlog = Backlog()
         self.dispatch: Callable[[Tensor, Tensor], Tensor] = lambda x, n: self.compute(x, n)
-        """The seam: from tokens sorted by expert, and every expert's count, to their outputs."""
         self.matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul
-        """As in `Linear`. Any other than torch's is called for one expert at a time."""
         self.grouped_matmul: Callable[..., Tensor] = ExpertGroups.multiply
-        """The seam for all experts at once: forward, and the inputs' gradient."""
         self.operations: list[tuple[Any, ...]] = [
             (GROUPED,),
             (EXPERT_SUMS,),
             (GATING, spec.activation),
         ]
         self._meanwhile: list[Callable[[], None]] = []
+
+    def do_meanwhile(self, work: Callable[[], None]) -> None:
+        """Keep `work` for the next `run_meanwhile`."""
+        self._meanwhile[:] = [work]
 
     def run_meanwhile(self) -> None:
         """For a plugin that sends the tokens away: do the layer's other work while they travel."""

@@ -1,13 +1,16 @@
 """What a family is: how to build a decoder from one of transformers' configs, and its names."""
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from lightron_core.engine.component import Component
-from lightron_core.engine.discovery import Registry
+from lightron_core.engine.registry import Registry
+from lightron_core.model.base import Model
 from lightron_core.model.decoder import Decoder
 from lightron_core.model.layers import Layer
 from lightron_core.model.naming import Naming
@@ -55,4 +58,29 @@ class Family(Component):
         return {}
 
 
-FAMILIES = Registry("lightron.families", Family)
+FAMILIES = Registry("lightron.families", Family, "family")
+
+
+class LastResort(Family):
+    """A family that runs a module from another library whole, for any `model_type`."""
+
+    def build_whole(self, dtype: torch.dtype, device: torch.device, trusted: bool) -> Model:
+        """On the meta device. With `trusted`, the model's own code may run."""
+        raise NotImplementedError
+
+    def warnings(self) -> list[str]:
+        """Of what the config asks for and training leaves out."""
+        return []
+
+    def convert(self, stored: Any, folder: Path, trusted: bool) -> Any:
+        """Weights whose files hold other names or shapes than the module has.
+
+        The result has `shapes`, `fingerprint` and `read` as `stored` has, and the tensors that the
+        module has no use for in `dropped`.
+        """
+        raise NotImplementedError
+
+    @staticmethod
+    def in_precision(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
+        """The context within which the library's modules compute in `dtype`."""
+        return nullcontext()

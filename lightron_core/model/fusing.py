@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightron_core.torch_private import allowing_graphs, is_compiler_off, may_vary
+
 _MOST_GRAPHS = 64  # of one function: training or not, one row or several, and so on
 _MOST_WIDTHS = 64  # past this, a function's further widths share code that takes any
 _LARGE = 2**20  # elements. Code that was tuned on fewer would leave most of a GPU idle
@@ -28,7 +30,7 @@ def compiled(
     )
 
     def checked(*arguments: Any, **named: Any) -> Any:
-        if not torch.compiler.is_compiling() and not _is_switched_off():
+        if not torch.compiler.is_compiling() and not is_compiler_off():
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return function(*arguments, **named)
 
@@ -36,7 +38,7 @@ def compiled(
     traced = torch.compile(checked, **settings)
 
     def run(*arguments: Any, **named: Any) -> Any:
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+        with allowing_graphs(_MOST_GRAPHS):
             return traced(*arguments, **named)
 
     return run
@@ -46,10 +48,6 @@ def compiled(
 def _own_code(code: CodeType, name: str, variant: Hashable) -> CodeType:
     """Dynamo keeps graphs with a code object, and the sizes that it has seen with its name."""
     return code.replace(co_name=f"{name} #{_own_code.cache_info().currsize}")
-
-
-def _is_switched_off() -> bool:
-    return torch._dynamo.config.disable or torch._dynamo.eval_frame._stance.stance != "default"
 
 
 def _token_axes(x: Tensor) -> list[int]:
@@ -88,7 +86,7 @@ def fused(function: Callable[..., Any]) -> Callable[..., Any]:
         detached = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
         tensors = [x for x in detached if isinstance(x, Tensor)]
         for x in tensors:
-            torch._dynamo.maybe_mark_dynamic(x, _token_axes(x))
+            may_vary(x, _token_axes(x))
         with torch.no_grad():
             return variant_for(tensors)(*detached)
 

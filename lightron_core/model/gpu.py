@@ -17,8 +17,3 @@ def generation(device: torch.device) -> int:
 def has_bf16(device: torch.device) -> bool:
     """Whether it is a GPU with bf16 matmuls and flash attention: Ampere or newer."""
     return device.type in _GPUS and generation(device) >= 8
-
-
-def has_grouped_matmul(device: torch.device) -> bool:
-    """On other cards torch runs a loop that waits for the device in every call."""
-    return device.type in _GPUS and generation(device) in (9, 10)

@@ -1,20 +1,17 @@
 """The head, with its loss. It may hold only a slice of the vocabulary, from `vocab_start` on."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
+from lightron_core.engine.gradients import gradient_dtype
 from lightron_core.engine.rounding import rounded
 from lightron_core.model.embedding import localise
-from lightron_core.model.fusing import fused
-from lightron_core.model.kernels import Kernel, Operation
+from lightron_core.model.kernels import Operation
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.parameters import Init, declare
@@ -27,62 +24,93 @@ def piece_size(dtype: torch.dtype) -> int:
     return 2048 if dtype == torch.bfloat16 else 512
 
 
-class _CrossEntropy(torch.autograd.Function):
-    """Works through the tokens in pieces, and makes the gradients while a piece's logits exist.
+def _score_in_pieces(
+    head: "Head",
+    x: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    tokens: int,
+    scale: Tensor | None,
+    weight_gradient: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The loss, and the gradients of `scale` times it, made while each piece's logits exist.
 
-    If the loss's gradient is known to be `slope`, the weight's goes straight into `weight.grad`.
+    Without a `scale` there are no gradients. The weight's is added to `weight_gradient`, if given.
     """
+    exact = at_least_fp32(x.dtype)
+    words = len(weight)
+    # Each piece makes a pass over the weight's gradient. Without one, small pieces cost little.
+    pieces = math.ceil(tokens / piece_size(x.dtype) * (1 if weight.requires_grad else 2))
+    size = math.ceil(tokens / pieces)
+    matrix = _aligned(rounded(weight, x.dtype))
+    targets = targets.masked_fill(targets >= head.vocab_start + words, -1)  # another slice's
+    x_gradient = torch.empty_like(x)
+    buffer = _logits_buffer(x, math.ceil(len(x) / pieces), len(matrix))
+    loss = x.new_zeros((), dtype=exact)
+    for rows, row_gradients, wanted in zip(
+        *(each.tensor_split(pieces) for each in (x, x_gradient, targets)), strict=True
+    ):
+        logits = LOGITS.on(x)(buffer[: len(rows)], rows, matrix)
+        cap_derivative = head.apply_cap(logits)
+        logits[:, words:] = -math.inf
+        piece_loss, gradient = head.score(logits, wanted, size, scale is not None, scale)
+        loss += piece_loss
+        if gradient is not None:
+            gradient = gradient if cap_derivative is None else gradient.mul_(cap_derivative)
+            torch.mm(gradient, matrix, out=row_gradients)
+            if weight.requires_grad:
+                weight_gradient = add_product(weight_gradient, gradient[:, :words].T, rows, exact)
+    return loss, x_gradient, weight_gradient
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Makes the gradients in forward, and keeps them until backward knows their scale."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        x, weight, targets, head, tokens, grad, slope = inputs
-        exact = at_least_fp32(x.dtype)
-        words = len(weight)
-        # Each piece makes a pass over the weight's gradient. Without one, small pieces cost little.
-        pieces = math.ceil(tokens / piece_size(x.dtype) * (1 if weight.requires_grad else 2))
-        size = math.ceil(tokens / pieces)
-        matrix = _aligned(rounded(weight, x.dtype))
-        targets = targets.masked_fill(targets >= head.vocab_start + words, -1)  # another slice's
-        is_direct = slope is not None and bypasses_autograd(weight) and weight.dtype == exact
-        total = weight.grad if is_direct else None
-        x_gradient = torch.empty_like(x)
-        buffer = _logits_buffer(x, math.ceil(len(x) / pieces), len(matrix))
-        loss = x.new_zeros((), dtype=exact)
-        for rows, row_gradients, wanted in zip(
-            *(each.tensor_split(pieces) for each in (x, x_gradient, targets)), strict=True
-        ):
-            logits = _fill_logits(buffer[: len(rows)], rows, matrix)
-            slopes = head.apply_cap(logits)
-            logits[:, words:] = -math.inf
-            piece_loss, errors = head.score(logits, wanted, size, grad)
-            loss += piece_loss
-            if errors is not None:
-                errors = errors if slopes is None else errors.mul_(slopes)
-                torch.mm(errors, matrix, out=row_gradients)
-                if weight.requires_grad:
-                    total = add_product(
-                        total, errors[:, :words].T, rows, exact, slope if is_direct else 1
-                    )
-        if is_direct:
-            weight.grad, total = total, None
+    def forward(ctx: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        targets, head, tokens, wants_gradients = rest
+        scale = x.new_ones((), dtype=at_least_fp32(x.dtype)) if wants_gradients else None
+        loss, *ctx.gradients = _score_in_pieces(head, x, weight, targets, tokens, scale)
         ctx.weight = weight
-        ctx.gradients = [x_gradient, total]
-        ctx.slope = slope
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         weight, (x_gradient, weight_gradient) = ctx.weight, ctx.gradients
         del ctx.gradients
-        if ctx.slope is not None:
-            message = "the loss was scaled, although the objective gave it as `is_loss`"
-            torch._assert_async((scale - ctx.slope).abs() <= 1e-6 * ctx.slope, message)
         if weight_gradient is not None and bypasses_autograd(weight) and weight.grad is not None:
             weight.grad.addcmul_(weight_gradient, scale)
             weight_gradient = None
         elif weight_gradient is not None:
             weight_gradient = weight_gradient.mul_(scale).to(weight.dtype)
-        return x_gradient.mul_(scale), weight_gradient, *[None] * 5
+        return x_gradient.mul_(scale), weight_gradient, None, None, None, None
+
+
+class DeferredCrossEntropy(torch.autograd.Function):
+    """Does all its work in backward, where the weight's gradient can be added in place.
+
+    Its result is NaN until then.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        targets, ctx.head, ctx.tokens = rest
+        ctx.save_for_backward(x, targets)
+        loss = x.new_full((), math.nan, dtype=at_least_fp32(x.dtype))
+        ctx.weight, ctx.loss = weight, loss.detach()
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        (x, targets), weight = ctx.saved_tensors, ctx.weight
+        in_place = bypasses_autograd(weight) and gradient_dtype(weight) == ctx.loss.dtype
+        loss, x_gradient, total = _score_in_pieces(
+            ctx.head, x, weight, targets, ctx.tokens, scale, weight.grad if in_place else None
+        )
+        ctx.loss.copy_(loss)
+        if in_place:
+            weight.grad, total = total, None
+        return x_gradient, None if total is None else total.to(weight.dtype), None, None, None
 
 
 def _logits_buffer(like: Tensor, rows: int, words: int) -> Tensor:
@@ -92,11 +120,15 @@ def _logits_buffer(like: Tensor, rows: int, words: int) -> Tensor:
 
 
 def _fill_logits(logits: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
-    """A CPU is also faster on a block of words at a time."""
-    words = 1024 if x.is_cpu and not is_fake(x) else len(matrix)
-    for out, block in zip(logits.split(words, 1), matrix.split(words), strict=True):
-        torch.mm(x, block.T, out=out)
-    return logits
+    return torch.mm(x, matrix.T, out=logits)
+
+
+def _exercise_logits(fill: Any, random: Any) -> list[Tensor]:
+    x = random(5, 8)
+    return [fill(x.new_empty(5, 1100), x, random(1100, 8))]
+
+
+LOGITS = Operation("logits", _fill_logits, [], _exercise_logits)
 
 
 def _aligned(matrix: Tensor) -> Tensor:
@@ -108,58 +140,31 @@ Combine = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def _score_in_place(
-    logits: Tensor, local: Tensor, here: Tensor, combine: Combine, grad: bool
+    logits: Tensor, local: Tensor, here: Tensor, combine: Combine, scale: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
+    """The loss and, with a `scale`, that times its gradient, which takes the place of `logits`."""
     exact = logits.to(at_least_fp32(logits.dtype))
     peak = exact.amax(1, keepdim=True)
     picked = exact.gather(1, local)
     odds = exact.sub_(peak).exp_()
     normaliser, target_logit = combine(peak + odds.sum(1, keepdim=True).log(), picked * here)
     loss = (normaliser - target_logit).sum()
-    if not grad:
+    if scale is None:
         return loss, None
-    probabilities = torch.mul(odds, (peak - normaliser).exp(), out=logits)
-    at_target = (picked - normaliser).exp() - here.to(exact.dtype)
+    probabilities = torch.mul(odds, (peak - normaliser).exp() * scale, out=logits)
+    at_target = ((picked - normaliser).exp() - here.to(exact.dtype)) * scale
     return loss, probabilities.scatter_(1, local, at_target.to(logits.dtype))
 
 
-def _log_sum_exp(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(1, keepdim=True)
-
-
-def _to_errors(logits: Tensor, normaliser: Tensor, local: Tensor, here: Tensor) -> None:
-    is_target = (torch.arange(logits.shape[1], device=logits.device) == local) & here
-    logits.copy_((logits.float() - normaliser).exp() - is_target.float())
-
-
-def _score_fused(
-    passes: Any, logits: Tensor, local: Tensor, here: Tensor, combine: Combine, grad: bool
-) -> tuple[Tensor, Tensor | None]:
-    """It reads the logits twice and writes them once, and never has them in fp32."""
-    log_sum_exp, to_errors = passes
-    normaliser, target_logit = combine(log_sum_exp(logits), logits.gather(1, local).float() * here)
-    if grad:
-        to_errors(logits, normaliser, local, here)
-    return (normaliser - target_logit).sum(), logits if grad else None
-
-
-def _load_fused(device: torch.device) -> Any:
-    return partial(_score_fused, (fused(_log_sum_exp), fused(_to_errors)))
-
-
-def _exercise(score: Any, draw: Any) -> tuple[Tensor, Tensor]:
-    logits = draw(37, 200) * 4
+def _exercise(score: Any, random: Any) -> tuple[Tensor, Tensor]:
+    logits = random(37, 200) * 4
     logits[:, 190:] = -math.inf
     local, here = localise(torch.arange(37, device=logits.device)[:, None] * 7, 0, 190)
-    return score(logits, local, here, lambda own, picked: (own + 0.5, picked), True)
+    scale = torch.full((), 0.3, device=logits.device)
+    return score(logits, local, here, lambda own, picked: (own + 0.5, picked), scale)
 
 
-LOSS = Operation(
-    "loss",
-    _score_in_place,
-    [Kernel("Inductor", _load_fused, serves_cpu=True)],
-    _exercise,
-)
+LOSS = Operation("loss", _score_in_place, [], _exercise)
 
 
 class Head(nn.Module):
@@ -173,13 +178,12 @@ class Head(nn.Module):
         if init:
             declare(self, "weight", [("vocab", vocab), ("hidden", hidden)], init)
         self.vocab_start = 0
-        self.operations = [(LOSS,)]
-        self._slope: float | None = None
-        self._real_vocab: int | None = None  # a teacher's tokens end here, and the rest is padding
+        self.operations = [(LOGITS,), (LOSS,)]
+        self.real_vocab: int | None = None
+        """A teacher's tokens end here, and the rest is padding."""
         self.cap: float | None = None
         """Logits become cap * tanh(logits / cap)."""
         self.combine: Callable[[Tensor], Tensor] = lambda both: both
-        """From this slice's [tokens, (log-sum-exp, target logit)] to the whole vocabulary's."""
 
     def forward(
         self,
@@ -197,32 +201,25 @@ class Head(nn.Module):
         weight = self.weight if tied is None else tied
         if read:
             return read(x, weight, targets)
-        grad = torch.is_grad_enabled()
-        return _CrossEntropy.apply(
-            x, weight, targets, self, tokens, grad, self._slope if grad else None
-        )
-
-    @contextmanager
-    def _knowing(self, slope: float | None) -> Iterator[None]:
-        """Within this, the loss's gradient will be `slope`."""
-        self._slope = slope
-        try:
-            yield
-        finally:
-            self._slope = None
+        return _CrossEntropy.apply(x, weight, targets, self, tokens, torch.is_grad_enabled())
 
     def apply_cap(self, logits: Tensor) -> Tensor | None:
-        """Caps `logits` in place, and returns the slope at each."""
+        """Caps `logits` in place, and returns the cap's derivative at each."""
         if not self.cap:
             return None
-        slopes = logits.div_(self.cap).tanh_().square().neg_().add_(1)
+        derivative = logits.div_(self.cap).tanh_().square().neg_().add_(1)
         logits.mul_(self.cap)
-        return slopes
+        return derivative
 
     def score(
-        self, logits: Tensor, targets: Tensor, size: int, grad: bool
+        self, logits: Tensor, targets: Tensor, size: int, grad: bool, scale: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The loss of at most `size` tokens and, with `grad`, its gradient. Overwrites `logits`."""
+        """The loss of at most `size` tokens and, with `grad`, the gradient of `scale` times it.
+
+        It overwrites `logits`.
+        """
+        if grad and scale is None:
+            scale = logits.new_ones((), dtype=at_least_fp32(logits.dtype))
 
         def combine(normalisers: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
             # Padded to the full size, so that traffic does not depend on the data.
@@ -231,4 +228,4 @@ class Head(nn.Module):
             return both[:, :1], both[:, 1:]
 
         local, here = localise(targets[:, None], self.vocab_start, logits.shape[1])
-        return LOSS.on(logits)(logits, local, here, combine, grad)
+        return LOSS.on(logits)(logits, local, here, combine, scale if grad else None)

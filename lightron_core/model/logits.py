@@ -19,7 +19,7 @@ from lightron_core.batches import Batch
 from lightron_core.engine.layout import even_share
 from lightron_core.engine.rounding import rounded
 from lightron_core.model.embedding import localise
-from lightron_core.model.head import Head, piece_size
+from lightron_core.model.head import DeferredCrossEntropy, Head, piece_size
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.prediction import ABSENT, FrozenLogits, Vocabulary
@@ -31,7 +31,9 @@ class _Reading(Protocol):
     """Some numbers for each token, from a piece of logits that it may overwrite."""
 
     def values(self, logits: Tensor, piece: slice) -> Tensor: ...
-    def errors(self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor) -> Tensor: ...
+    def logits_gradient(
+        self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor
+    ) -> Tensor: ...
 
 
 class _InPieces(torch.autograd.Function):
@@ -55,24 +57,26 @@ class _InPieces(torch.autograd.Function):
         in_place = bypasses_autograd(weight) and getattr(weight.grad, "dtype", None) == exact
         total = weight.grad if in_place else None
         for piece in ctx.pieces:
-            logits, slopes = _logits(x[piece], matrix, ctx.head)
-            errors = ctx.reading.errors(logits, piece, values[piece], gradient[piece]).to(x.dtype)
-            errors = errors if slopes is None else errors.mul_(slopes)
-            torch.mm(errors, matrix, out=x_gradient[piece])
+            logits, cap_derivative = _logits(x[piece], matrix, ctx.head)
+            d_logits = ctx.reading.logits_gradient(
+                logits, piece, values[piece], gradient[piece]
+            ).to(x.dtype)
+            d_logits = d_logits if cap_derivative is None else d_logits.mul_(cap_derivative)
+            torch.mm(d_logits, matrix, out=x_gradient[piece])
             if weight.requires_grad:
-                total = add_product(total, errors.T, x[piece], exact)
-            del logits, errors  # or two pieces would exist at once
+                total = add_product(total, d_logits.T, x[piece], exact)
+            del logits, d_logits  # or two pieces would exist at once
         weight_gradient = None if in_place or total is None else total.to(weight.dtype)
         return x_gradient, weight_gradient, None, None, None
 
 
 def _logits(x: Tensor, matrix: Tensor, head: Head) -> tuple[Tensor, Tensor | None]:
     logits = x @ matrix.T
-    slopes = head.apply_cap(logits)
+    cap_derivative = head.apply_cap(logits)
     logits = logits.to(at_least_fp32(x.dtype))
-    if head._real_vocab:
-        logits[:, max(0, head._real_vocab - head.vocab_start) :] = ABSENT
-    return logits, slopes
+    if head.real_vocab:
+        logits[:, max(0, head.real_vocab - head.vocab_start) :] = ABSENT
+    return logits, cap_derivative
 
 
 @dataclass
@@ -121,10 +125,12 @@ class _NormalisersAndTargets:
         normalisers = peak + logits.sub_(peak).exp_().sum(1, keepdim=True).log()
         return self.vocabulary.combine(normalisers, picked * here)
 
-    def errors(self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor) -> Tensor:
+    def logits_gradient(
+        self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor
+    ) -> Tensor:
         local, here = self._targets_in(logits, piece)
-        errors = logits.sub_(values[:, :1]).exp_().mul_(gradient[:, :1])
-        return errors.scatter_add_(1, local, gradient[:, 1:] * here)
+        d_logits = logits.sub_(values[:, :1]).exp_().mul_(gradient[:, :1])
+        return d_logits.scatter_add_(1, local, gradient[:, 1:] * here)
 
     def _targets_in(self, logits: Tensor, piece: slice) -> tuple[Tensor, Tensor]:
         start = self.vocabulary.head.vocab_start
@@ -141,7 +147,9 @@ class _Mapped:
         others = (other.piece(piece) for other in self.others)
         return self.function(self.vocabulary, logits, *others).flatten()
 
-    def errors(self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor) -> Tensor:
+    def logits_gradient(
+        self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor
+    ) -> Tensor:
         with torch.enable_grad():
             again = self.values(logits.requires_grad_(), piece)
         # All slices have the same result, so one of them starts its gradient.
@@ -157,7 +165,7 @@ class _Frozen:
 
     @property
     def is_padded(self) -> bool:
-        return bool(self.head._real_vocab)
+        return bool(self.head.real_vocab)
 
     def piece(self, targets: slice) -> Tensor:
         return _logits(self.x[targets], self.matrix, self.head)[0]
@@ -171,10 +179,17 @@ class HeadLogits:
     x: Tensor
     batch: Batch
     tied: Tensor | None
+    is_loss_watched: bool
+    """Something reads the loss as soon as forward ends."""
 
-    def cross_entropy(self, slope: float | None) -> Tensor:
-        with self.head._knowing(slope):
-            return self.head(self.x, self.batch["targets"], self.batch.extras["scored"], self.tied)
+    def cross_entropy(self, may_defer: bool) -> Tensor:
+        def deferred(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+            tokens = self.batch["targets"].numel()
+            return DeferredCrossEntropy.apply(x, weight, targets, self.head, tokens)
+
+        if may_defer and self.x.requires_grad and not self.is_loss_watched:
+            return self._read(deferred)
+        return self.head(self.x, self.batch["targets"], self.batch.scored, self.tied)
 
     def normalisers_and_targets(self) -> Tensor:
         return self._in_pieces(piece_size(self.x.dtype), _NormalisersAndTargets)
@@ -209,4 +224,4 @@ class HeadLogits:
 
     def _read(self, read: Callable[[Tensor, Tensor, Tensor], Any]) -> Any:
         batch = self.batch
-        return self.head(self.x, batch["targets"], batch.extras["scored"], self.tied, read)
+        return self.head(self.x, batch["targets"], batch.scored, self.tied, read)

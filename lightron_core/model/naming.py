@@ -13,7 +13,7 @@ from itertools import product
 Shape = tuple[int, ...]
 Renames = tuple[tuple[str, str], ...]
 # Where decoder and head stand: alone, beside a vision tower in two ways, or as a base model.
-PLACES = {
+PREFIXES = {
     "alone": ("model.", "lm_head."),
     "wrapped": ("model.language_model.", "lm_head."),
     "wrapped first": ("language_model.model.", "language_model.lm_head."),
@@ -70,7 +70,7 @@ class Naming:
     """Its files usually have a tensor for each expert."""
     place: str = "alone"
     file_place: str = "alone"
-    """Keys of PLACES."""
+    """Keys of PREFIXES."""
     carried: str = r"mtp\..*"
     """Matches the stored tensors that training on text does not use, and an export keeps."""
 
@@ -91,7 +91,7 @@ class Naming:
     def forms(self, shapes: Mapping[str, Shape]) -> Iterator[list[Link]]:
         """Each way in which files may hold these parameters, the usual one first."""
         apart = self.experts_apart, not self.experts_apart
-        places = dict.fromkeys([self.file_place, *PLACES])
+        places = dict.fromkeys([self.file_place, *PREFIXES])
         for form in product(apart, dict.fromkeys([self.file_renames, ()]), places):
             yield self._links(shapes, *form)
 
@@ -101,7 +101,7 @@ class Naming:
         links = {name: Link(name, name) for name in shapes}
         for join in reversed(self.joins if apart else (*self.joins, _EXPERTS)):
             links |= _joined(join, shapes)
-        trunk, head = PLACES[place]
+        trunk, head = PREFIXES[place]
         one_by_one = (r"(experts)\.((?:gate|up|down)_proj)$", r"\1.{}.\2.weight")
         placed = ((r"^model\.", trunk), (r"^lm_head\.", head))
         rules = [*self.renames, *([one_by_one] if apart else []), *file_renames, *placed]

@@ -43,7 +43,6 @@ class RmsNorm(nn.Module):
         self.offset = offset
         self.width = dim[1]
         self.sum: Callable[[Tensor], Tensor] | None = None
-        """For a plugin that cuts its dimension: a differentiable sum over the parts."""
 
     def forward(self, x: Tensor) -> Tensor:
         # Rounded as `fsdp2` would round it, so that bf16 computes alike under every stack.

@@ -7,10 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from lightron_core.config import Config
+from lightron_core.config.options import PluginChoice
 from lightron_core.engine.component import Component
-from lightron_core.engine.discovery import Registry
+from lightron_core.engine.registry import Registry
 from lightron_core.model.prediction import Prediction
+from lightron_core.released import ReleasedObjective
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class SecondModel:
 
 
 class Terms(NamedTuple):
-    """Sums over this rank's tokens. The step divides each by its count of targets or pairs."""
+    """Sums over this rank's tokens. The step divides each by its count of targets or examples."""
 
     loss: Tensor
     auxiliary: Tensor | None = None
@@ -41,11 +42,16 @@ class Terms(NamedTuple):
     metrics: Mapping[str, Tensor] = MappingProxyType({})
 
 
-class Objective(Component):
+class Objective(Component, ReleasedObjective):
     """The base of every objective. Its own loss is plain cross-entropy."""
 
-    pairs: ClassVar[bool] = False
-    """Its examples have a `chosen` and a `rejected` answer, and the loss is a mean over pairs."""
+    form: ClassVar[str] = "auto"
+    """The form that makes its examples of records."""
+    documents: ClassVar[int] = 1
+    """In each example. With more than one, no row parts them, and the loss is a mean over examples.
+
+    `batch[SIDE]` then has the number of each token's document.
+    """
 
     @property
     def is_cross_entropy(self) -> bool:
@@ -74,8 +80,8 @@ class Objective(Component):
         return Terms(prediction.cross_entropy())
 
 
-OBJECTIVES = Registry("lightron.objectives", Objective)
+OBJECTIVES = Registry("lightron.objectives", Objective, "objective")
 
 
-def make_objective(config: Config) -> Objective:
-    return OBJECTIVES.make(config.objective, f"objective {config.objective.name}")
+def make_objective(choice: PluginChoice) -> Objective:
+    return OBJECTIVES.make(choice, f"objective {choice.name}")

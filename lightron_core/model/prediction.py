@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from lightron_core.batches import LOSS_SLOPE, NO_TARGET, PADDING, PAIR_START, SIDE, Batch, to_device
+from lightron_core.batches import EXAMPLE_START, NO_TARGET, PADDING, SIDE, Batch, to_device
 from lightron_core.engine.collectives import all_reduce, copy_to
 from lightron_core.engine.group import Group
+from lightron_core.released import ReleasedPrediction
 
-CONSTANTS = "constants"
-"""The key in a batch's extras under which `verify` has `Prediction.constant` remember values."""
 ABSENT = -1e9
 """The logit of a token that a padded teacher lacks. It is finite, so that 0 times it is 0."""
 
@@ -41,38 +40,52 @@ class FrozenLogits(Protocol):
 class Logits(Protocol):
     """The logits of the tokens that have a target, in order. They need never exist all at once."""
 
-    def cross_entropy(self, slope: float | None) -> Tensor: ...
+    def cross_entropy(self, may_defer: bool) -> Tensor: ...
     def normalisers_and_targets(self) -> Tensor: ...
     def map(self, function: Callable[..., Tensor], others: tuple[FrozenLogits, ...]) -> Tensor: ...
     def frozen(self) -> FrozenLogits: ...
 
 
-class Prediction:
+class Prediction(ReleasedPrediction):
     """Its tensors are [rows, this rank's tokens], differentiable, and 0 without a target."""
 
-    def __init__(self, batch: Batch, logits: Logits, row_holders: Group | None, observed: Any):
+    def __init__(
+        self,
+        batch: Batch,
+        logits: Logits,
+        row_holders: Group | None,
+        observed: Any,
+        stop_gradient: Callable[[Tensor], Tensor] = Tensor.detach,
+    ) -> None:
         self.batch = batch
+        """The micro-batch. `batch[name]` is a field that the objective has asked for."""
         self.observed = observed
         """What the objective's `observe` kept of the second model, for this micro-batch."""
         self._logits, self._row_holders = logits, row_holders
-        self._constants = 0
+        self._stop_gradient = stop_gradient
 
     @property
     def is_target(self) -> Tensor:
         return self.batch["targets"] != NO_TARGET
 
     @property
-    def opens_pair(self) -> Tensor:
-        """True at one token of each pair. A pair's loss is summed there, so it counts once."""
+    def opens_example(self) -> Tensor:
+        """For examples of several documents: True at one token of each, to sum its loss once."""
         return (self.batch["positions"] == 0) & (self.batch[SIDE] == 0)
 
     def cross_entropy(self, is_loss: bool = False) -> Tensor:
         """The sum over the targets. It is a quarter less work than summing `logprobs`.
 
-        `is_loss` promises that it is returned as the loss unchanged. The head's gradient then
-        needs no buffer of its own.
+        `is_loss` changes no result. To save memory with it, call `deferred_cross_entropy`.
         """
-        return self._logits.cross_entropy(self.batch.extras.get(LOSS_SLOPE) if is_loss else None)
+        return self._logits.cross_entropy(may_defer=False)
+
+    def deferred_cross_entropy(self) -> Tensor:
+        """`cross_entropy`, for returning as the loss unchanged: it may be NaN until backward.
+
+        The logits are then made only in backward, and the head's gradient needs no buffer.
+        """
+        return self._logits.cross_entropy(may_defer=True)
 
     @cached_property
     def logprobs(self) -> Tensor:
@@ -87,8 +100,9 @@ class Prediction:
     def map_logits(self, function: Callable[..., Tensor], *others: FrozenLogits) -> Tensor:
         """One number for each target: `function(vocabulary, logits, *other logits)`.
 
-        It is given a few targets at a time, as [tokens, this rank's slice of the vocabulary], and
-        must end in `Vocabulary`'s reductions. Tokens that a teacher lacks are left out of both.
+        It is given a few targets at a time, as logits of [targets, this rank's slice of the
+        vocabulary] in fp32 or better. It returns [targets, 1], from `Vocabulary`'s reductions.
+        Tokens that a teacher lacks are left out of both.
         """
         padded = [n for n, other in enumerate(others) if getattr(other, "is_padded", False)]
 
@@ -103,11 +117,11 @@ class Prediction:
         """For a second model: its logits, for `map_logits`, at the cost of one vector a token."""
         return self._logits.frozen()
 
-    def total(self, values: Tensor, over: Literal["document", "pair"] = "document") -> Tensor:
-        """At each token, the sum of `values` over its whole document or pair, whoever holds it."""
+    def total(self, values: Tensor, over: str = "document") -> Tensor:
+        """At each token, the sum of `values` over its "document" or "example", whoever holds it."""
         places = self.batch.places
         documents = to_device(torch.from_numpy(places.document.clip(min=0)), values.device)
-        starts = self.batch[PAIR_START] if over == "pair" else documents
+        starts = documents if over == "document" else self.batch[EXAMPLE_START]
         values = values * (self.batch["positions"] != PADDING)
         sums = values.new_zeros(len(values), len(places.whole.index)).scatter_add(1, starts, values)
         if holders := self._row_holders:
@@ -116,9 +130,7 @@ class Prediction:
 
     def constant(self, values: Tensor) -> Tensor:
         """`values.detach()`, in a way that lets `verify` check the gradient that remains."""
-        remembered = self.batch.extras.get(CONSTANTS, {})
-        self._constants += 1
-        return remembered.setdefault(self._constants, values.detach())
+        return self._stop_gradient(values)
 
     @cached_property
     def _scores(self) -> Tensor:
@@ -127,4 +139,4 @@ class Prediction:
     def _spread(self, values: Tensor) -> Tensor:
         targets = self.batch["targets"]
         spread = values.new_zeros(targets.numel())
-        return spread.index_copy(0, self.batch.extras["scored"], values).view_as(targets)
+        return spread.index_copy(0, self.batch.scored, values).view_as(targets)

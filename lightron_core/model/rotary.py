@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightron_core.model.fusing import fused
-from lightron_core.model.kernels import Kernel, Operation
+from lightron_core.model.kernels import Operation
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.spec import Unsupported
 
@@ -50,22 +49,20 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return turned.flatten(-2)
 
 
-def _turn_as_formula(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def turn_as_formula(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     first, second = x.chunk(2, dim=-1)
     sin = sin * direction
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _exercise(turn: Any, draw: Any) -> list[Tensor]:
-    x = draw(2, 37, 3, 24)
-    cos = draw(2, 37, 1, 12)
-    sin = draw(2, 37, 1, 12)
+def _exercise(turn: Any, random: Any) -> list[Tensor]:
+    x = random(2, 37, 3, 24)
+    cos = random(2, 37, 1, 12)
+    sin = random(2, 37, 1, 12)
     return [turn(x, cos, sin, direction) for direction in (1, -1)]
 
 
-ROTATION = Operation(
-    "RoPE", _turn, [Kernel("Inductor", lambda _: fused(_turn_as_formula))], _exercise
-)
+ROTATION = Operation("RoPE", _turn, [], _exercise)
 
 
 class _Rotate(torch.autograd.Function):
@@ -89,5 +86,5 @@ def rotate(x: Tensor, phases: Phases | None) -> Tensor:
     if (width := 2 * phases[0].shape[-1]) < x.shape[-1]:
         return torch.cat([rotate(x[..., :width], phases), x[..., width:]], dim=-1)
     if torch.compiler.is_compiling():
-        return _turn_as_formula(x, *phases, 1)
+        return turn_as_formula(x, *phases, 1)
     return _Rotate.apply(x, *phases)

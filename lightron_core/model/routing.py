@@ -50,7 +50,7 @@ class MixtureOfExperts(nn.Module):
             mixed, load = self.route(x, x, batch)
             return mixed + shared(), load
         results: list[Tensor] = []
-        self.experts._meanwhile[:] = [lambda: results.append(shared())]
+        self.experts.do_meanwhile(lambda: results.append(shared()))
         mixed, load = self.route(x, x, batch)
         self.experts.run_meanwhile()
         return mixed + results.pop(), load

@@ -1,13 +1,16 @@
 """Puts a trainer together from a config: the stack, the model, the objective and the optimizer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lightron_core.config import Config
 from lightron_core.config.training import TrainingOptions
+from lightron_core.engine.context import Context
+from lightron_core.engine.mesh import Mesh
 from lightron_core.engine.optimizer import OPTIMIZERS
+from lightron_core.engine.plugin import Summary
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
@@ -15,7 +18,23 @@ from lightron_core.loading.build import build_model
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.base import Model
 from lightron_core.model.objective import make_objective
+from lightron_core.released import posted_summary
 from lightron_core.run.identity import has_same_plugins
+
+
+class Assembly(NamedTuple):
+    """A trainer whose model is still on the meta device."""
+
+    trainer: Trainer[Model]
+    summary: Summary
+
+    @property
+    def ctx(self) -> Context:
+        return self.trainer.ctx
+
+    @property
+    def model(self) -> Model:
+        return self.trainer.model
 
 
 def assemble(
@@ -25,12 +44,12 @@ def assemble(
     store: dist.Store | None = None,
     stack: Stack | None = None,
     manifest: dict[str, Any] | None = None,
-) -> Trainer[Model]:
-    """`manifest` is that of the run's newest checkpoint."""
+) -> Assembly:
+    """Apply the stack to the model. `manifest` is that of the run's newest checkpoint."""
     stack = stack or Stack(config.plugins)
     optimizer = OPTIMIZERS.make(config.optimizer, f"optimizer {config.optimizer.name}")
-    model, warnings = build_model(config, source, device, stack)
-    model.objective = make_objective(config)
+    model, warnings = build_model(config.training, source, device, stack)
+    model.objective = make_objective(config.objective)
     if (second := model.objective.second_model) and second.name is None:
         warnings += _switch_off_dropout(model)
     is_resumed = bool(manifest and has_same_plugins(manifest, stack))
@@ -41,8 +60,18 @@ def assemble(
         is_set = getattr(config.training, key) != TrainingOptions.model_fields[key].default
         if is_set and not optimizer.reads_betas:
             warnings.append(f"training.{key} has no effect on {optimizer.name}")
-    trainer.ctx.warnings += warnings + _frozen_new_tokens(trainer, source)
-    return trainer
+    warnings += _frozen_new_tokens(trainer, source)
+    summary = Summary(*posted_summary(trainer.ctx))
+    for plugin in stack.plugins:
+        summary |= plugin.summarise_set_up()
+    facts = _idle_ranks(trainer.ctx.mesh, config.training.global_batch_size)
+    return Assembly(trainer, summary | Summary(facts, warnings))
+
+
+def _idle_ranks(mesh: Mesh, rows: int) -> dict[str, str]:
+    sharers = len(mesh.ranks(mesh.splitting("rows")))
+    advice = f"{sharers} ranks share out {rows} rows; raise global_batch_size"
+    return {"idle": advice} if sharers > rows else {}
 
 
 def _switch_off_dropout(model: Model) -> list[str]:

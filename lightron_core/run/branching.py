@@ -11,28 +11,27 @@ from typing import Any
 import yaml
 
 from lightron_core.checkpoint.folder import Checkpoint, CheckpointFolder, reading_checkpoint
-from lightron_core.checkpoint.places import MANIFEST, link_or_copy, sync
+from lightron_core.checkpoint.locations import MANIFEST, link_or_copy, sync
 from lightron_core.config import Config
 from lightron_core.config.loading import to_config
 from lightron_core.config.yaml_reader import Document
 from lightron_core.data.corpus import Corpus
 from lightron_core.engine.stack import Stack, changes_model
 from lightron_core.errors import LightronError
-from lightron_core.loading.hub import Hub
 from lightron_core.loading.source import ModelSource
 from lightron_core.loading.weights import FirstWeights
 from lightron_core.remote import is_url
-from lightron_core.report.metrics import as_line, read_metrics
 from lightron_core.run import identity
+from lightron_core.run.metrics import as_line, read_metrics
 from lightron_core.run.preflight import dry_run
-from lightron_core.run.resuming import check_same_run, resolve_run_model
+from lightron_core.run.resuming import check_same_run, hub_of_run, resolve_run_model
 from lightron_core.run.second_model import resolve_second
 
 CONFIG = "config.yaml"
 
 
 def branch(source: Path, target: Path, overrides: Sequence[str] = ()) -> int:
-    """Fill `target` with the checkpoint, the metrics up to it and a config. Returns its step."""
+    """Fill `target` with the checkpoint, its metrics and config.yaml. Returns its step."""
     if target.is_file() or any(target.rglob("*")):
         raise LightronError(f"{target} exists already. Name a new or empty folder.")
     with reading_checkpoint(source) as checkpoint:
@@ -63,7 +62,7 @@ def _check_that_it_resumes(checkpoint: Checkpoint, config: Config) -> None:
     """As `train` will. The model and the data are opened only if their keys have changed."""
     manifest = checkpoint.manifest
     before = to_config(Document(manifest["config"]), str(checkpoint.path), ())
-    now = {"teacher_config": None, "phases": {}} | manifest["identity"] | identity.of_method(config)
+    now = {"teacher_config": None} | manifest["identity"] | identity.of_method(config)
     changed = {key for key in Config.model_fields if getattr(before, key) != getattr(config, key)}
     data = None
     # A checkpoint may be a stranger's, so code that it names is left for `train` to run.
@@ -71,7 +70,7 @@ def _check_that_it_resumes(checkpoint: Checkpoint, config: Config) -> None:
         now |= identity.of_plugins(Stack(config.plugins))
         # The old folder stands in for the run, whose own copy serves if the model has gone.
         run = config.changed(output_dir=before.output_dir)
-        source = cache(partial(resolve_run_model, run, Hub(manifest.get("commits"))))
+        source = cache(partial(resolve_run_model, run, hub_of_run(manifest)))
         if changed & {"dataset", "eval", "phases"} and config.dataset.is_given:
             now |= identity.of_data(data := Corpus(config, source()).facts)
         if changed & {"model", "objective"}:
@@ -86,7 +85,14 @@ def _check_that_it_resumes(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def _names_code(config: Config) -> bool:
-    choices = *config.plugins, config.objective, config.optimizer, config.model.family
+    choices: tuple[Any, ...] = (
+        *config.plugins,
+        config.objective,
+        config.optimizer,
+        config.model.family,
+    )
+    sources = (s for phase in config.by_phase().values() for s in phase.dataset.sources)
+    choices += tuple(choice for each in sources for choice in (each.source, each.form))
     return config.model.trust_remote_code or any(":" in each.name for each in choices if each)
 
 
@@ -94,7 +100,7 @@ def _models_identity(
     checkpoint: Checkpoint, config: Config, source: ModelSource
 ) -> identity.Identity:
     alone = config.changed(plugins=Stack(config.plugins).choices(changes_model), mesh_order=None)
-    trainer = dry_run(alone, source, 1)
+    trainer = dry_run(alone, source, 1).trainer
     frozen = checkpoint.manifest["config"]["model"].get("frozen", [])
     before = alone.changed(model={"frozen": frozen})
     earlier = dry_run(before, replace(source, options=before.model), 1).ctx.ledger
@@ -115,13 +121,13 @@ def _models_identity(
 def _copy(checkpoint: Checkpoint, folder: CheckpointFolder) -> None:
     step = checkpoint.manifest["step"]
     for name in [*checkpoint.manifest["files"], MANIFEST]:
-        file = folder.place.workplace(step) / name
+        file = folder.location.workplace(step) / name
         file.parent.mkdir(parents=True, exist_ok=True)
         # The manifest is not linked, since readers of each checkpoint lock their own.
         _fetch(checkpoint.file(name), file, may_link=name != MANIFEST)
         if name != MANIFEST:
-            folder.place.hand_in(step, [name])
-    folder.place.publish(step)
+            folder.location.hand_in(step, [name])
+    folder.location.publish(step)
 
 
 def _fetch(source: Any, target: Path, may_link: bool) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from lightron_core.config import Config
+from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError, counted, size_in_words
 from lightron_core.model.base import Model
@@ -45,9 +45,8 @@ def check_rank_count(ranks: int) -> None:
             )
 
 
-def check_batch(config: Config, machines: int, local_ranks: int, row_length: float = 1) -> None:
+def check_batch(rows: int, machines: int, local_ranks: int, row_length: float = 1) -> None:
     """A machine holds all of its rows of a step at once."""
-    rows = config.training.global_batch_size
     needed = rows / machines * (_BYTES_A_ROW + _BYTES_A_TOKEN * row_length)
     if needed > (memory := host_memory(local_ranks)):
         raise LightronError(
@@ -57,10 +56,10 @@ def check_batch(config: Config, machines: int, local_ranks: int, row_length: flo
 
 
 def check_model(
-    trainer: Trainer[Model], device: torch.device, local_ranks: int, row_length: float
+    trainer: Trainer[Model], training: TrainingOptions, local_ranks: int, row_length: float
 ) -> None:
     """Weights, gradients, the least optimizer state, and one micro-batch's activations."""
-    ctx, training = trainer.ctx, trainer.ctx.config.training
+    ctx, device = trainer.ctx, trainer.ctx.device
     copies = {entry: 3 if entry.trainable else 1 for entry in ctx.ledger.held()}
     state = sum(e.box.numel * e.parameter.element_size() * n for e, n in copies.items())
     sharers = len(ctx.mesh.ranks(ctx.mesh.splitting("rows")))

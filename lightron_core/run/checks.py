@@ -1,15 +1,13 @@
 """What is checked once at start-up, since finding out later would cost a run."""
 
-import inspect
 import math
 import shutil
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from lightron_core.config import Config
+from lightron_core.engine.registry import code_checksum, fingerprint
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
@@ -36,23 +34,15 @@ def check_ranks_agree(world: World, what: str, values: dict[str, object] | None)
 
 
 def code_versions(stack: Stack) -> dict[str, object]:
-    def checksum(files: list[Path]) -> str:
-        return f"{zlib.crc32(b''.join(file.read_bytes() for file in sorted(files))):08x}"
-
-    versions: dict[str, object] = {
+    return {
         "torch": torch.__version__.partition("+")[0],
-        "lightron": f"{__version__} ({checksum(list(_CORE.rglob('*.py')))})",
+        "lightron": f"{__version__} ({code_checksum(list(_CORE.rglob('*.py')))})",
+        **{plugin.name: fingerprint(plugin)[-1] for plugin in stack.plugins},
     }
-    for plugin in stack.plugins:
-        file = Path(inspect.getfile(type(plugin)))
-        versions[plugin.name] = checksum(
-            list(file.parent.rglob("*.py")) if file.stem == "__init__" else [file]
-        )
-    return versions
 
 
-def check_room(config: Config, trainers: Sequence[Trainer[Model]]) -> None:
-    if is_url(config.output_dir):
+def check_room(output_dir: Path, trainers: Sequence[Trainer[Model]]) -> None:
+    if is_url(output_dir):
         return
     needed = 0
     for trainer in trainers:
@@ -60,9 +50,9 @@ def check_room(config: Config, trainers: Sequence[Trainer[Model]]) -> None:
             state = trainer.optimizer.dtypes(entry).values() if entry.trainable else ()
             itemsizes = (dtype.itemsize for dtype in (entry.parameter.dtype, *state))
             needed += math.prod(entry.shape) * sum(itemsizes)
-    free = shutil.disk_usage(config.output_dir).free
-    if config.checkpoint.enabled and needed > free:
+    free = shutil.disk_usage(output_dir).free
+    if needed > free:
         raise LightronError(
             f"output_dir: a checkpoint takes {needed / 2**20:,.1f} MiB, but the disk of "
-            f"{config.output_dir} has {free / 2**20:,.1f} MiB free."
+            f"{output_dir} has {free / 2**20:,.1f} MiB free."
         )

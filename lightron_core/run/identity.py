@@ -76,8 +76,8 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, 
 
 def changes_since(manifest: dict[str, Any], now: Identity) -> dict[str, tuple[Any, Any]]:
     """By key: the checkpoint's value and the present one, wherever they mean something else."""
-    defaults = {kind: Config.model_fields[kind].default.name for kind in ("objective", "optimizer")}
-    stored = defaults | {"teacher_config": now["teacher_config"]} | manifest["identity"]
+    # A checkpoint that does not have the teacher's config is taken to agree.
+    stored = {"teacher_config": now["teacher_config"]} | manifest["identity"]
     if not (stored["dataset"] and now["dataset"]):  # a program passed one side's examples
         stored |= {key: now[key] for key in ("dataset", "training", "phases")}
     stored, now = _up_to(manifest["step"], stored), _up_to(manifest["step"], now)
@@ -92,7 +92,7 @@ def changes_since(manifest: dict[str, Any], now: Identity) -> dict[str, tuple[An
 
 def _up_to(step: int, identity: Identity) -> Identity:
     """`identity` without the phases that have not begun yet, since those may change."""
-    phases = identity.get("phases", {}).items()
+    phases = identity["phases"].items()
     return identity | {"phases": {f"from step {n}": each for n, each in phases if int(n) <= step}}
 
 

@@ -3,24 +3,27 @@
 from typing import Any
 
 from lightron_core.config import Config
+from lightron_core.console import Console
 from lightron_core.data.corpus import Corpus
 from lightron_core.errors import counted
 from lightron_core.loading.weights import FirstWeights
-from lightron_core.report.console import Console
 from lightron_core.run import loop
 from lightron_core.run.capacity import check_batch, check_rank_count
+from lightron_core.run.choosing import auto_plugins
 from lightron_core.run.launch import run_ranks
 from lightron_core.run.preflight import default_ranks, dry_run
-from lightron_core.run.resuming import hub_of_run, resolve_run_model
+from lightron_core.run.reporters import make_reporters
+from lightron_core.run.resuming import resolve_run_model
 from lightron_core.run.second_model import resolve_second
 
 
-def train(config: Config, ranks: int | None = None) -> int:
-    """Returns an exit status: 0, or 128 plus the signal that stopped it early."""
+def run_training(config: Config, ranks: int | None = None) -> int:
+    """As `lightron train`. It returns 0, or 128 plus the signal that stopped it early."""
     return int(max(run_ranks(loop.train, _checked(config, ranks), config)))
 
 
 def evaluate(config: Config, ranks: int | None = None) -> dict[str, Any]:
+    """As `lightron eval`: the line of metrics of the newest checkpoint, or of the first weights."""
     return dict(run_ranks(loop.evaluate, _checked(config, ranks), config)[0])
 
 
@@ -29,9 +32,11 @@ def _checked(config: Config, ranks: int | None) -> int:
     count = ranks or default_ranks(config)
     console.status("Checking the config, the model and the data...")
     check_rank_count(count)
-    check_batch(config, 1, count)
-    source = resolve_run_model(config, hub_of_run(config))
-    trainer = dry_run(config, source, count)
+    check_batch(config.training.global_batch_size, 1, count)
+    make_reporters(config.logging.choices)
+    source = resolve_run_model(config)
+    trainer = dry_run(config, source, count).trainer
+    auto_plugins(config.training.auto_plugins, trainer.stack.plugins)
     for phase in list(config.by_phase().values())[1:]:  # a schedule may not take its batch
         dry_run(phase, source, count)
     with console.tokenising() as progress:

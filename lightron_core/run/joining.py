@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from lightron_core.errors import LightronError
 from lightron_core.run.world import World, torchrun_store, world_of
+from lightron_core.torch_private import default_store
 
 
 @dataclass
@@ -35,7 +36,7 @@ def joined(device: str, timeout: float) -> Iterator[World]:
     sharing = _SHARINGS.setdefault(dist.group.WORLD, _Sharing())
     sharing.begun += 1
     sharing.open += 1
-    store = dist.PrefixStore(f"engine-{sharing.begun}", dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore(f"engine-{sharing.begun}", default_store())
     world = world_of(store, quiet=False, owns_process=False)
     try:
         yield world

@@ -19,8 +19,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lightron_core.errors import LightronError
-from lightron_core.report.streams import protect_streams
 from lightron_core.run.signals import stop_signals
+from lightron_core.streams import protect_streams
 
 if TYPE_CHECKING:
     from lightron_core.run.world import World

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lightron_core.data.encoding import ChatSettings
+from lightron_core.data.form import FormSetting, form_for
 from lightron_core.loading.settings import portable_config
 from lightron_core.loading.source import ModelSource
 from lightron_core.loading.tokenizer import Tokenizer
@@ -17,11 +17,12 @@ _TOKENIZER_FILES = (
 
 
 def model_files(
-    source: ModelSource, chat: ChatSettings, is_text: bool, is_chat: bool, seq_length: int
+    source: ModelSource, setting: FormSetting, is_text: bool, is_chat: bool
 ) -> dict[str, bytes]:
     from transformers import GenerationConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+    seq_length = setting.seq_length
     stored = read_json(source.folder / "config.json") if source.folder else {}
     config = portable_config(source, stored)
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.config.model_type)
@@ -36,11 +37,9 @@ def model_files(
         if tokenizer.folder is None or tokenizer.folder != source.folder:
             for key in ("bos_token_id", "eos_token_id"):  # the config's are another tokenizer's
                 config[key] = generation[key] = getattr(tokenizer.full, key)
-        if is_chat and (renderer := chat.renderer(tokenizer)):
-            stops = [renderer.quirks.stop, renderer.quirks.call_stop]
-            stops = stops[:1] if renderer.quirks.closes_turns else stops
-            _stop_at(generation, tokenizer.full.convert_tokens_to_ids(list(filter(None, stops))))
-        files = _tokenizer_files(tokenizer, chat.template)
+        if is_chat and (stops := form_for(setting).stop_tokens()):
+            _stop_at(generation, tokenizer.full.convert_tokens_to_ids(stops))
+        files = _tokenizer_files(tokenizer, setting.chat_template)
     if source.folder:  # a tower is carried through, and AutoProcessor needs these to feed it
         files |= {f.name: f.read_bytes() for f in source.folder.glob("*processor_config.json")}
     if source.options.trust_remote_code and source.folder:

@@ -9,25 +9,23 @@ import torch.distributed as dist
 
 from lightron_core.config import Config
 from lightron_core.engine.stack import Stack
-from lightron_core.engine.trainer import Trainer, declare_layout
+from lightron_core.engine.trainer import declare_layout
 from lightron_core.errors import LightronError
 from lightron_core.loading.source import ModelSource
-from lightron_core.model.base import Model
-from lightron_core.run.assembly import assemble
+from lightron_core.run.assembly import Assembly, assemble
 from lightron_core.run.resuming import newest_manifest
+from lightron_core.torch_private import start_silent_group
 
 
 @contextmanager
 def pretend_rank(rank: int, ranks: int) -> Iterator[None]:
     """Be one rank of many, on a backend that sends nothing."""
-    import torch.testing._internal.distributed.fake_pg as fake
-
     if dist.is_initialized():
         raise LightronError(
             "this starts ranks of its own, so it cannot run within an Engine or a process group."
         )
     hook = sys.excepthook  # torch wraps it for each group
-    dist.init_process_group("fake", store=fake.FakeStore(), rank=rank, world_size=ranks)
+    start_silent_group(rank, ranks)
     try:
         yield
     finally:
@@ -35,8 +33,8 @@ def pretend_rank(rank: int, ranks: int) -> Iterator[None]:
         sys.excepthook = hook
 
 
-def dry_run(config: Config, source: ModelSource, ranks: int) -> Trainer[Model]:
-    """The first rank's trainer, still on the meta device."""
+def dry_run(config: Config, source: ModelSource, ranks: int) -> Assembly:
+    """The first rank's assembly. It takes no memory for the model."""
     with pretend_rank(0, ranks):
         return assemble(config, source, torch.device("cpu"), manifest=newest_manifest(config))
 

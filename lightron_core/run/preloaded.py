@@ -4,16 +4,22 @@ import gc
 import importlib
 
 from lightron_core.engine.stack import PLUGINS
+from lightron_core.torch_private import COMPILER_MODULE
 
 for name in (
-    "torch._dynamo",
+    COMPILER_MODULE,
     "torch.distributed.fsdp",
     "transformers.modeling_rope_utils",
     "transformers.generation.configuration_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.configuration_llama",
-    "lightron_core.api",
+    "lightron_core.api.data",
+    "lightron_core.api.family",
+    "lightron_core.api.kernels",
+    "lightron_core.api.learning",
+    "lightron_core.api.parallel",
+    "lightron_core.api.tools",
     "lightron_core.testing",
 ):
     importlib.import_module(name)

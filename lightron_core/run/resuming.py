@@ -10,15 +10,13 @@ from lightron_core.checkpoint.storage import Reader
 from lightron_core.config import Config
 from lightron_core.config.training import TrainingOptions
 from lightron_core.data.opening import CorpusFacts
+from lightron_core.data.tokens import differ_only_in_labels
 from lightron_core.engine.rates import learning_rate
 from lightron_core.errors import LightronError
 from lightron_core.loading.hub import Hub
 from lightron_core.loading.source import ModelSource, resolve_model
 from lightron_core.run.identity import Identity, changes_since, differences
 from lightron_core.run.world import World
-
-TOKEN_RULES = 3
-"""Counts the changes in how records become tokens. Release 0.1 had the first rules."""
 
 BAD_RECORD = ".stopped-at-bad-record"
 """A file in `output_dir` with a step. A resume up to it accepts that a stream has been mended."""
@@ -51,15 +49,19 @@ def newest_manifest(config: Config) -> dict[str, Any]:
     return next((each.manifest for each in checkpoints if each.stated_step is not None), {})
 
 
-def hub_of_run(config: Config) -> Hub:
+def hub_of_run(manifest: dict[str, Any]) -> Hub:
     """It keeps to the commits that the run began with."""
-    commits = newest_manifest(config).get("commits")
+    commits = manifest.get("commits")
     return Hub(commits if isinstance(commits, dict) else None)
 
 
-def resolve_run_model(config: Config, hub: Hub) -> ModelSource:
+def resolve_run_model(
+    config: Config, hub: Hub | None = None, manifest: dict[str, Any] | None = None
+) -> ModelSource:
     """The config's model or, if that has gone since the run began, the run's own copy of it."""
-    began = newest_manifest(config).get("identity", {}).get("model", {}).get("config", {})
+    manifest = newest_manifest(config) if manifest is None else manifest
+    hub = hub or hub_of_run(manifest)
+    began = manifest["identity"]["model"]["config"] if manifest else {}
     vocab_size = (began.get("text_config") or began).get("vocab_size")
     try:
         return resolve_model(config.model, hub, vocab_size)
@@ -82,7 +84,9 @@ def find_checkpoint(
 ) -> Reader | None:
     """The newest sound checkpoint, or None for a new run. With `tidy`, damaged ones are moved."""
     folder = CheckpointFolder(config.output_dir)
-    candidates, had_damaged = world.gather((folder.newest_first(), folder.place.has_damaged()))[0]
+    candidates, had_damaged = world.gather((folder.newest_first(), folder.location.has_damaged()))[
+        0
+    ]
     damaged: dict[Checkpoint, str] = {}
     for checkpoint in candidates:
         with world.watchdog.long_task():
@@ -150,23 +154,25 @@ def check_same_run(
         )
 
 
-def has_older_rules(manifest: dict[str, Any]) -> bool:
-    return bool(manifest.get("token_rules", 1) < TOKEN_RULES)
-
-
 def _why_tokens_differ(
     checkpoint: Checkpoint, config: Config, data: CorpusFacts, before: Any, now: Any
 ) -> str | None:
-    """A warning, if something other than new data explains the sources' hashes."""
+    """A warning, if something other than new data explains the change. None if nothing does.
+
+    `before` and `now` have a hash of each source's tokens.
+    """
     manifest = checkpoint.manifest
     if not before or not now or len(before) != len(now):
         return None
     changed = [(old, new) for old, new in zip(before, now, strict=True) if old != new]
     is_same_config = _has_same_section(checkpoint, config, "dataset")
-    # A source's hash has eight digits each for the ids, the examples' ends and the labels.
-    if has_older_rules(manifest) and all(
-        old[:16] == new[:16] or (is_same_config and new in data.revised) for old, new in changed
-    ):
+
+    def follows_from_revision(old: str, new: str) -> bool:
+        """Any revision may move the labels. It moves ids only where the form says that it does."""
+        return differ_only_in_labels(old, new) or (is_same_config and new in data.revised)
+
+    has_newer_forms = manifest["token_rules"] < data.revision
+    if has_newer_forms and all(follows_from_revision(old, new) for old, new in changed):
         return (
             "this release corrects which tokens of this data are learned, so the rows differ from "
             f"those of the steps up to {manifest['step']}. The run goes on with the corrected ones"
@@ -200,7 +206,7 @@ def _warn_of_other_updates(
         warn(f"training.{key} was {old} and is {new} from here on")
     for kind in ("objective", "optimizer"):
         new = getattr(config, kind).model_dump()
-        if (old := manifest["config"].get(kind, new)) != new:
+        if (old := manifest["config"][kind]) != new:
             warn(f"{kind} was {old} and is {new} from here on")
     step, total = manifest["step"], manifest["config"]["training"].get("total_steps")
     if isinstance(total, int) and total != config.training.total_steps:

@@ -1,14 +1,14 @@
 """A job's hold on `output_dir`, and the copies of a run's small files in an object store."""
 
+import operator
 import secrets
-import time
 from pathlib import Path
 
+import tenacity
 from filelock import FileLock, Timeout
 
 from lightron_core.checkpoint.folder import CheckpointFolder
-from lightron_core.checkpoint.places import local_folder
-from lightron_core.config import Config
+from lightron_core.checkpoint.locations import local_folder
 from lightron_core.errors import LightronError
 from lightron_core.remote import is_url
 from lightron_core.run.world import World
@@ -23,17 +23,17 @@ class RunFolder:
     another's stops before it writes.
     """
 
-    def __init__(self, world: World, config: Config) -> None:
-        self._folder = config.output_dir
-        self.local = local_folder(config.output_dir)
+    def __init__(self, world: World, output_dir: Path, has_checkpoints: bool) -> None:
+        self._folder = output_dir
+        self.local = local_folder(output_dir)
         self._is_remote, self._lock = is_url(self._folder), FileLock(self.local / ".lock")
         self._token = world.gather(secrets.token_hex(8).encode())[0]
         self._probe = self._folder / (".owner" if self._is_remote else ".probe")
         if world.rank == 0:
             with world.watchdog.long_task():
-                self._claim(config.checkpoint.enabled)
+                self._claim(has_checkpoints)
         world.gather(None)
-        blind = world.gather(config.checkpoint.enabled and not self._sees_token())
+        blind = world.gather(has_checkpoints and not self._sees_token())
         if world.rank == 0 and not self._is_remote:
             self._probe.unlink()
         if any(blind):
@@ -82,11 +82,15 @@ class RunFolder:
             ) from None
 
     def _sees_token(self) -> bool:
-        for _ in range(50):  # a network file system may take a moment
-            if _is_listed(self._probe) and self._probe.read_bytes() == self._token:
-                return True
-            time.sleep(0.1)
-        return False
+        look_again = tenacity.Retrying(  # a network file system may take a moment
+            retry=tenacity.retry_if_result(operator.not_),
+            wait=tenacity.wait_fixed(0.1),
+            stop=tenacity.stop_after_attempt(50),
+            retry_error_callback=lambda _: False,
+        )
+        return look_again(
+            lambda: _is_listed(self._probe) and self._probe.read_bytes() == self._token
+        )
 
 
 def _is_listed(path: Path) -> bool:

@@ -16,25 +16,22 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightron_core.checkpoint.copies import checksum, digest, drift_among, must_be_equal
-from lightron_core.checkpoint.folder import (
-    FORMAT,
-    FROZEN,
-    Checkpoint,
-    CheckpointFolder,
-    describe_file,
-)
+from lightron_core.checkpoint.folder import FROZEN, Checkpoint, CheckpointFolder, describe_file
 from lightron_core.checkpoint.frozen import FrozenPart, frozen_checksums
+from lightron_core.checkpoint.locations import link_or_copy, sync, write_durably
+from lightron_core.checkpoint.manifest import FORMAT
 from lightron_core.checkpoint.origin import CARRIED
-from lightron_core.checkpoint.places import link_or_copy, sync, write_durably
 from lightron_core.checkpoint.state import held_state, layout_of
 from lightron_core.checkpoint.storage import Piece
-from lightron_core.checkpoint.tensor_files import write_safetensors
+from lightron_core.checkpoint.tensor_files import TypedTensor, write_safetensors
+from lightron_core.config.schema import Config
 from lightron_core.engine.mesh import NEVER
-from lightron_core.engine.step import notify
+from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError
+from lightron_core.model.base import Model
 from lightron_core.remote import is_url
 from lightron_core.run.run_folder import RunFolder
-from lightron_core.run.session import Session
+from lightron_core.run.world import World
 from lightron_core.run.writers import Writers
 from lightron_core.version import __version__
 
@@ -53,19 +50,27 @@ class _Staged:
 class Saver:
     """Every rank makes one, and calls it at the same steps."""
 
-    def __init__(self, session: Session, folder: RunFolder) -> None:
-        world = session.world
-        self._session, self._trainer = session, session.trainer
+    def __init__(
+        self,
+        world: World,
+        config: Config,
+        trainers: Sequence[Trainer[Model]],
+        folder: RunFolder,
+        carried: Mapping[str, TypedTensor],
+        frozen: FrozenPart | None,
+    ) -> None:
+        """The first of `trainers` is the trained model's. `frozen` is what a resume has found."""
+        self._trainers, self._trainer = trainers, trainers[0]
         self.model_files: dict[str, bytes] = {}
         """Set them on the first rank, while no save is under way."""
-        self._frozen, self._is_frozen_sound = session.frozen_part, True
-        self._carried = session.origin.carried
+        self._frozen, self._is_frozen_sound = frozen, True
+        self._carried = carried
         self._last_carried: tuple[Path, dict[str, int]] | None = None
-        self._config = self._trainer.ctx.config
-        self._rank, self._watchdog = world.rank, world.watchdog
-        self._checkpoints = CheckpointFolder(self._config.output_dir)
+        self._config = config
+        self._rank, self._watchdog, self._warn = world.rank, world.watchdog, world.console.warn
+        self._checkpoints = CheckpointFolder(config.output_dir)
         self._folder = folder
-        self._place = self._checkpoints.place
+        self._location = self._checkpoints.location
         self._group = dist.new_group(backend="gloo", timeout=NEVER)  # apart from training's traffic
         self._worker = ThreadPoolExecutor(1, "lightron-checkpoint")
         self._thread = self._worker.submit(threading.current_thread).result()
@@ -74,10 +79,10 @@ class Saver:
             self._group, self._all_gather(world.node), self._config.checkpoint.writers
         )
 
-    def save(self, step: int, cursors: Mapping[str, Any], spared: Collection[int] = ()) -> None:
-        """`cursors` are the streams' places. Pruning leaves the steps `spared` alone."""
+    def save(self, step: int, about: Mapping[str, Any], spared: Collection[int] = ()) -> None:
+        """`about` goes into the manifest. Pruning leaves the steps `spared` alone."""
         self.wait()
-        notify(self._trainer.ctx.before_save, step)
+        self._trainer.stack.events.before_save(ctx=self._trainer.ctx, number=step)
         background = self._config.checkpoint.background
         if self._frozen and self._frozen.checkpoint.path.name == f"step-{step}":
             self._frozen = None  # it is a user's copy, which this checkpoint will move aside
@@ -89,11 +94,10 @@ class Saver:
             "step": step,
             "updates": optimizer.updates,
             "recent_norms": list(optimizer.recent_norms.norms),
-            "cursors": dict(cursors),
             "permanent": bool(
                 options.keep_every and step % (options.keep_every * options.interval) == 0
             ),
-            **self._session.about(),
+            **about,
         }
         records = self._folder.records() if self._rank == 0 else {}
         self._pending = self._worker.submit(self._save, progress, staged, records, spared)
@@ -115,7 +119,7 @@ class Saver:
         self._worker.shutdown(wait=False)
 
     def _stage(self, copy: bool) -> _Staged:
-        held = [each for trainer in self._session.saved for each in held_state(trainer)]
+        held = [each for trainer in self._trainers for each in held_state(trainer)]
         staged = _Staged(frozen_checksums=frozen_checksums(held))
         if self._must_write_frozen(staged.frozen_checksums):
             self._frozen, staged.frozen = None, {}
@@ -196,7 +200,7 @@ class Saver:
                 self._frozen = FrozenPart(saved, staged.frozen_checksums)
         except LightronError as error:
             if self._rank == 0:
-                shutil.rmtree(self._place.workplace(step), ignore_errors=True)
+                shutil.rmtree(self._location.workplace(step), ignore_errors=True)
             self._all_gather(None)  # no rank may end the run before that is done
             raise LightronError(
                 f"the checkpoint of step {step} was not saved in {self._checkpoints.path}: "
@@ -211,20 +215,20 @@ class Saver:
                 raise LightronError(f"{keys[0]} is not finite on rank {rank}")
         if drift := drift_among(checksums):
             progress["drift"] = drift
-            self._session.console.warn(
+            self._warn(
                 f"{drift}, so THIS RUN NO LONGER COMPUTES WHAT ONE PROCESS WOULD. The checkpoint "
                 f"of step {progress['step']} has one of them, and a resume makes them equal again. "
                 "Run `lightron verify`; if it passes, suspect the hardware"
             )
 
     def _write(self, step: int, part: str, pieces: dict[Piece, Tensor]) -> None:
-        self._writers.write(self._place.workplace(step) / part, pieces, self._watchdog.note_work)
+        self._writers.write(self._location.workplace(step) / part, pieces, self._watchdog.note_work)
         pieces.clear()
 
     def _hand_in(self, progress: dict[str, Any]) -> dict[str, Any] | str:
         """The sizes and checksums of this rank's files, or what went wrong with them."""
         step = progress["step"]
-        folder = self._place.workplace(step)
+        folder = self._location.workplace(step)
         patterns = [f"__{self._rank}_*", *([".metadata"] if self._rank == 0 else [])]
         try:
             with self._uploading():
@@ -233,8 +237,8 @@ class Saver:
                     for part in ("", FROZEN)
                 )
                 files = {name: describe_file(folder / name) for name in (*own, *frozen)}
-                self._place.hand_in(step, own)
-                self._place.hand_in_frozen(step, frozen, progress.get("frozen", ""))
+                self._location.hand_in(step, own)
+                self._location.hand_in_frozen(step, frozen, progress.get("frozen", ""))
         except OSError as error:
             return f"rank {self._rank}: {error.strerror}"
         return files
@@ -245,17 +249,17 @@ class Saver:
         if failures := [each for each in written if isinstance(each, str)]:
             raise LightronError(failures[0])
         step = progress["step"]
-        folder = self._place.workplace(step)
+        folder = self._location.workplace(step)
         for name, content in self.model_files.items():
             write_durably(folder / "model" / name, content)
         names = [f"model/{name}" for name in self.model_files]
         files = {name: describe_file(folder / name) for name in names}
         if self._carried:
             files[CARRIED] = self._carry(folder / CARRIED)
-        self._place.hand_in(step, list(files))
+        self._location.hand_in(step, list(files))
         if self._frozen:
             shared, listed = self._frozen.files(), self._frozen.checkpoint.manifest["files"]
-            self._place.share_frozen(step, shared, progress["frozen"])
+            self._location.share_frozen(step, shared, progress["frozen"])
             files |= {name: listed[name] for name in shared}
         files = {name: facts for each in (*written, files) for name, facts in each.items()}
         manifest = {
@@ -284,7 +288,7 @@ class Saver:
                 Checkpoint(self._checkpoints.path / f"step-{step}").check(self._frozen.files())
         except LightronError as error:
             self._is_frozen_sound = False
-            self._session.console.warn(f"{error} The next one will have its own frozen tensors")
+            self._warn(f"{error} The next one will have its own frozen tensors")
 
     def _carry(self, path: Path) -> dict[str, int]:
         """What training does not use never changes, so later checkpoints link to the same file."""

@@ -1,30 +1,14 @@
 """The log-probabilities of given rows' targets, put together on every rank."""
 
-from collections.abc import Mapping, Sequence
-
 import torch
 from torch import Tensor
 
 from lightron_core.batches import NO_TARGET, Row
 from lightron_core.engine.trainer import Trainer
 from lightron_core.model.base import Model
-from lightron_core.model.objective import Objective
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.prediction import Prediction
 from lightron_core.run.world import World
-
-
-class _Pairs(Objective):
-    pairs = True
-
-
-def form_of(objective: Objective, examples: Sequence[Mapping[str, object]]) -> Objective:
-    """An objective that reads `examples` as they are, and needs no further column."""
-    are_pairs = objective.pairs and not any(
-        {"input_ids", "text", "completion"} & set(e) for e in examples
-    )
-    kind = _Pairs if are_pairs else Objective
-    return kind(objective.name, objective.place, None)
 
 
 def target_logprobs(trainer: Trainer[Model], world: World, rows: list[Row]) -> list[Tensor]:
@@ -45,9 +29,8 @@ def target_logprobs(trainer: Trainer[Model], world: World, rows: list[Row]) -> l
         if reports:
             found.append((numbers[batch], torch.from_numpy(batch.places.index), values))
 
-    with trainer.model.asked(collect):
-        trainer.compute(step)
-    trainer.ctx.awaits_device = False
+    trainer.predict(step, collect)
+    trainer.ctx.activity.awaits_device = False
     dtype = at_least_fp32(trainer.ctx.dtype)
     whole = [torch.zeros(len(row["targets"]), dtype=dtype) for row in rows]
     for part, columns, values in (each for theirs in world.gather(found) for each in theirs):

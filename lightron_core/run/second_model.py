@@ -1,7 +1,7 @@
 """An objective's frozen second model: a reference or a teacher, under the run's own stack."""
 
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch.distributed as dist
 
@@ -9,6 +9,8 @@ from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.checkpoint.state import REFERENCE
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.config.schema import ModelOptions
+from lightron_core.engine.context import Context
+from lightron_core.engine.dispatch import event
 from lightron_core.engine.plugin import Plugin
 from lightron_core.engine.stack import Stack, changes_model
 from lightron_core.engine.step import Step
@@ -17,7 +19,7 @@ from lightron_core.errors import LightronError
 from lightron_core.loading.build import build_model
 from lightron_core.loading.source import ModelSource, resolve_model
 from lightron_core.loading.tokenizer import Tokenizer
-from lightron_core.model.base import OBSERVED, Model
+from lightron_core.model.base import Model
 from lightron_core.model.prediction import Prediction
 from lightron_core.remote import as_path
 
@@ -65,9 +67,8 @@ def _is_own_reference(trainer: Trainer[Model], source: ModelSource) -> bool:
         return False
     if not (earlier := source.options.name and checkpoint_in(as_path(source.options.name))):
         return True
-    if (
-        source.options.name != ctx.config.model.name
-    ):  # its base has gone, and this is the run itself
+    is_the_run_itself = source.options.name != ctx.config.model.name  # since its base has gone
+    if is_the_run_itself:
         return not any(key.startswith(REFERENCE) for key in Reader(earlier, checked=False).shapes)
     return not earlier.manifest["identity"]["plugins"]
 
@@ -95,30 +96,33 @@ def attach_second(
         return None
     second = trainer
     if source:
-        kept = ctx.stack.choices(lambda plugin: wanted.name is None or not changes_model(plugin))
+        kept = trainer.stack.choices(
+            lambda plugin: wanted.name is None or not changes_model(plugin)
+        )
         config = ctx.config.changed(plugins=kept)
         stack = Stack(config.plugins, *stand_ins)
         try:
-            model = build_model(config, source, ctx.device, stack)[0]
+            model = build_model(config.training, source, ctx.device, stack)[0]
             own_store = dist.PrefixStore("second", store) if store else None
-            second = Trainer(config, stack, model, None, ctx.device, own_store, ctx.is_resumed)
+            second = Trainer(config, stack, model, None, ctx.device, own_store, ctx.is_resumed, ctx)
         except LightronError as error:
             raise objective.error(f"its second model: {error}") from None
-        second.ctx._watched = ctx
-
-    def keep(prediction: Prediction) -> None:
-        prediction.batch.extras[OBSERVED] = objective.observe(prediction)
-
-    def observe(step: Step) -> None:
-        if trainer.model.is_asked:  # no loss is wanted, or this is the second model's own pass
-            return
-        counts = step.targets, step.inputs
-        passes = Step(
-            second.ctx, second.model, step.number, step.batches, *counts, False, step.started
-        )
-        as_it_began = ctx.without_adapters if second is trainer else None
-        with second.model.asked(keep), as_it_began() if as_it_began else nullcontext():
-            second.compute(passes)
-
-    trainer.before_passes.append(observe)
+    trainer.stack.listen(_Observer(trainer, second))
     return second if source else None
+
+
+@dataclass(eq=False)
+class _Observer:
+    trained: Trainer[Model]
+    second: Trainer[Model]
+
+    @event
+    def before_passes(self, ctx: Context, step: Step) -> None:
+        if self.trained.model.is_predicting:  # no loss is wanted, or this is the second's own pass
+            return
+        as_it_began = ctx.without_adapters if self.second is self.trained else None
+        with as_it_began() if as_it_began else nullcontext():
+            self.second.predict(step, self._keep)
+
+    def _keep(self, prediction: Prediction) -> None:
+        prediction.batch.observed = self.trained.model.objective.observe(prediction)

@@ -16,14 +16,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from types import FrameType
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
+from lightron_core.engine.activity import Activity
 from lightron_core.errors import LightronError, error_line, first_line
-
-if TYPE_CHECKING:
-    from lightron_core.engine.context import Context
 
 FAILURE = "failure"
 _TICK = 0.5
@@ -39,7 +37,7 @@ class Watchdog:
         # A connection of its own, since the main thread may be blocked in the first.
         self._store: dist.Store = store.clone()  # type: ignore[attr-defined]
         self._rank, self._size, self._quiet = rank, size, quiet
-        self._ctx: Context | None = None
+        self._activity: Activity | None = None
         self._awaited: tuple[str, threading.Thread] | None = None
         self._worked = False
         self._long_tasks = self._calls = 0
@@ -53,16 +51,16 @@ class Watchdog:
     def start(self) -> None:
         self._thread.start()
 
-    def watch_steps(self, ctx: Context) -> None:
-        """Set-up is over, so from here on `ctx` says what this rank waits for."""
-        self._ctx = ctx
+    def watch_steps(self, activity: Activity) -> None:
+        """Set-up is over, so from here on `activity` says what this rank waits for."""
+        self._activity = activity
 
-    def watch_calls(self, ctx: Context, is_patient: bool) -> None:
+    def watch_calls(self, activity: Activity, is_patient: bool) -> None:
         """For a user's own program: watch only within `in_call`.
 
         If it `is_patient`, ranks may wait for any time for one that is busy between calls.
         """
-        self._ctx, self._is_guest, self._is_patient = ctx, True, is_patient
+        self._activity, self._is_guest, self._is_patient = activity, True, is_patient
         if self._size > 1:
             self.start()
 
@@ -165,24 +163,29 @@ class Watchdog:
         if self._worked or self._long_tasks:
             self._worked = False
             self._store.add("work", 1)
-        ctx = self._ctx
+        activity = self._activity
         work = self._store.add("work", 0)
-        if ctx is None:  # in set-up, a rank waits if its main thread does not move
+        if activity is None:  # in set-up, a rank waits if its main thread does not move
             frame = _frame_of(threading.main_thread())
             return id(frame), frame.f_code, frame.f_lasti, work
-        waits = self._awaited or ctx.waiting_in or ctx.awaits_device or _in_torch_distributed()
-        return (ctx.progress, work) if waits else object()
+        waits = (
+            self._awaited
+            or activity.waiting_in
+            or activity.awaits_device
+            or _in_torch_distributed()
+        )
+        return (activity.progress, work) if waits else object()
 
     def _whereabouts(self) -> str:
-        ctx = self._ctx
-        if ctx and (request := ctx.waiting_in):
+        activity = self._activity
+        if activity and (request := activity.waiting_in):
             return f"waits in {request.describe()}"
         if not self._awaited and _in_torch_distributed():
-            stage = "between steps" if ctx else "in set-up"
+            stage = "between steps" if activity else "in set-up"
             return f"waits {stage}, in {_frame_of(threading.main_thread()).f_code.co_name}"
         task, thread = self._awaited or ("never came", threading.main_thread())
-        if ctx and ctx.awaits_device:
-            task = f"last started {ctx.last_started}"
+        if activity and activity.awaits_device:
+            task = f"last started {activity.last_started}"
         frame = _frame_of(thread)
         code = frame.f_code
         return f"{task}: it is in {code.co_name} at {code.co_filename}:{frame.f_lineno}"
@@ -206,7 +209,7 @@ class Watchdog:
 
 
 def _frame_of(thread: threading.Thread) -> FrameType:
-    return sys._current_frames()[thread.ident or 0]
+    return sys._current_frames()[thread.ident or 0]  # noqa: SLF001 (Python documents it)
 
 
 def _in_torch_distributed() -> bool:

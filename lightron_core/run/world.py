@@ -1,16 +1,19 @@
 """This process among the job's ranks: joining them, and agreeing on small things."""
 
+import math
 import os
 import secrets
 import socket
 import time
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lightron_core.console import Console
 from lightron_core.engine.mesh import NEVER
 from lightron_core.errors import LightronError, counted, first_line
 from lightron_core.run.machine import tune_process
@@ -20,6 +23,8 @@ from lightron_core.run.watchdog import StallTimer, Watchdog
 
 @dataclass
 class World:
+    """One of the job's processes."""
+
     rank: int
     size: int
     local_rank: int
@@ -29,6 +34,15 @@ class World:
     watchdog: Watchdog
     owns_process: bool = True
     """False in a user's own program, whose settings stay as they are."""
+
+    @cached_property
+    def console(self) -> Console:
+        """It is silent on all ranks but the first."""
+        return Console(silent=self.rank > 0)
+
+    @property
+    def machines(self) -> int:
+        return math.ceil(self.size / self.local_size)
 
     def connect(self, device: str) -> torch.device:
         """Start torch.distributed. Host tensors always go through gloo, CUDA's through NCCL."""

@@ -1,8 +1,18 @@
 """For tests of plugins: real ranks from an ordinary test function, and a conformance check."""
 
-from lightron_core.run.jobs import evaluate, train
+from lightron_core.commands import Verdict, verify
+from lightron_core.run.jobs import evaluate
+from lightron_core.run.jobs import run_training as train
 from lightron_core.run.launch import RankFailure, run_ranks
 from lightron_core.run.world import World
+from lightron_core.testing.components import (
+    check_command,
+    check_form,
+    check_format,
+    check_kernel,
+    check_reporter,
+    check_source,
+)
 from lightron_core.testing.conformance import (
     assert_equal_to_one_process,
     check_family,
@@ -11,17 +21,22 @@ from lightron_core.testing.conformance import (
     check_plugin,
 )
 from lightron_core.testing.tiny import make_trainer, tiny_config
-from lightron_core.verifying.verdict import Verdict, verify
 
 __all__ = [
     "RankFailure",
     "Verdict",
     "World",
     "assert_equal_to_one_process",
+    "check_command",
     "check_family",
+    "check_form",
+    "check_format",
+    "check_kernel",
     "check_objective",
     "check_optimizer",
     "check_plugin",
+    "check_reporter",
+    "check_source",
     "evaluate",
     "make_trainer",
     "run_ranks",

@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from lightron_core.commands import Verdict, export, verify
 from lightron_core.config import Config
-from lightron_core.config.schema import PluginChoice
+from lightron_core.config.options import PluginChoice
 from lightron_core.engine.stack import PLUGINS, Stack, changes_model, instantiate, working_order
 from lightron_core.engine.trainer import declare_layout
 from lightron_core.errors import LightronError
 from lightron_core.loading.source import resolve_model
-from lightron_core.run.exporting import export_run
-from lightron_core.run.jobs import train
+from lightron_core.run.jobs import run_training
 from lightron_core.run.preflight import default_ranks, dry_run
 from lightron_core.testing.parity import assert_equal_to_transformers
 from lightron_core.testing.tiny import tiny_config
-from lightron_core.verifying.verdict import Verdict, verify
 
 
 def assert_equal_to_one_process(config: Config, ranks: int | None = None, **how: Any) -> Verdict:
@@ -115,9 +114,9 @@ def _check_resume(config: Config, folder: Path) -> None:
     def weights_after(name: str, legs: list[Config]) -> dict[str, torch.Tensor]:
         for number, leg in enumerate(legs, 1):
             steps = {"total_steps": 3 * number // len(legs)}
-            train(leg.changed(output_dir=folder / name, training=steps))
+            run_training(leg.changed(output_dir=folder / name, training=steps))
         trusted = [choice.name for choice in config.plugins]
-        export_run(folder / name, folder / f"{name}-export", "float64", trusted=trusted)
+        export(folder / name, folder / f"{name}-export", "float64", trust=trusted)
         return load_file(folder / f"{name}-export" / "model.safetensors")
 
     moved = weights_after("moved", [config, single, config])

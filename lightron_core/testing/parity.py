@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightron_core.commands import export
 from lightron_core.config import Config
 from lightron_core.errors import LightronError
 from lightron_core.loading.progress_bars import without_bars
 from lightron_core.loading.source import resolve_model
-from lightron_core.model.foreign import StayInFp64
 from lightron_core.model.routing import MixtureOfExperts
 from lightron_core.run.engine import Engine
-from lightron_core.run.exporting import export_run
 from lightron_core.run.launch import run_ranks
 from lightron_core.run.world import World
 
@@ -33,14 +32,14 @@ def assert_equal_to_transformers(config: Config) -> None:
     [(logprobs, gradients)] = run_ranks(_our_side, 1, config, documents)
 
     folder = config.output_dir / "export"
-    export_run(config.output_dir, folder, "float64")
+    export(config.output_dir, folder, "float64")
     kind = "AutoModelForImageTextToText" if source.is_wrapper else "AutoModelForCausalLM"
     how = {"attn_implementation": "eager", "experts_implementation": "eager"}
     with without_bars(transformers.logging):
         theirs = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float64, **how)
     theirs.double()  # it keeps some parameters in fp32
     for ids, ours in zip(map(torch.tensor, documents), logprobs, strict=True):
-        with StayInFp64():
+        with source.last_resort.in_precision(torch.float64, ids.device):
             logits = theirs(input_ids=ids[None], use_cache=False).logits[0, :-1]
         expected = logits.log_softmax(-1).gather(1, ids[1:, None]).flatten()
         torch.testing.assert_close(ours, expected.detach(), rtol=0, atol=1e-8)
@@ -53,9 +52,9 @@ def assert_equal_to_transformers(config: Config) -> None:
 def _our_side(world: World, config: Config, documents: list[list[int]]) -> tuple[Any, Any]:
     examples = [{"input_ids": ids} for ids in documents]
     with Engine(config, world) as engine:
-        model, ledger = engine._trainer.model, engine._ctx.ledger
+        model, ledger = engine.trainer.model, engine.trainer.ctx.ledger
         if model.naming is None:
-            raise LightronError(f"the family does not build this config: {engine._ctx.warnings}")
+            raise LightronError("the family does not build this config, as the warning says.")
         generator = torch.Generator().manual_seed(0)
         for entry in ledger:  # first values of 0 or 1 would hide a missing bias or norm
             noise = torch.randn(entry.shape, generator=generator) / 10

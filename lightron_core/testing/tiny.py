@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from lightron_core.config import Config, parse_config
-from lightron_core.config.schema import PluginChoice
+from lightron_core.config.options import PluginChoice
+from lightron_core.data.form import FORMS
 from lightron_core.engine.trainer import Trainer
 from lightron_core.model.base import Model
 from lightron_core.model.family import FAMILIES
 from lightron_core.model.objective import OBJECTIVES, Objective
-from lightron_core.run.session import Session
+from lightron_core.run.models import RankModels
 from lightron_core.run.world import World
 
 _MODEL = {
@@ -43,8 +44,8 @@ def _examples(objective: Objective) -> Iterator[dict[str, Any]]:
         return [rng.randrange(53) for _ in range(rng.randint(least, most))]
 
     for _ in range(60):
-        if objective.pairs:
-            yield {"prompt": tokens(1, 5), "chosen": tokens(1, 6), "rejected": tokens(1, 6)}
+        if record := FORMS.find(objective.form).component.made_up_record(tokens):
+            yield record
             continue
         ids = tokens(2, 30)
         masked = rng.choice([0, rng.randrange(len(ids))])
@@ -63,7 +64,8 @@ def tiny_config(
     choice = PluginChoice.model_validate(changes.get("objective", "next-token"))
     objective = OBJECTIVES.make(choice, "objective")
     columns = "".join(f"-{column.name}" for column in objective.fields.values())
-    if not (data := folder / f"tiny{'-pairs' if objective.pairs else columns}.jsonl").exists():
+    form = "" if objective.form == Objective.form else f"-{objective.form}"
+    if not (data := folder / f"tiny{form or columns}.jsonl").exists():
         data.write_text("".join(json.dumps(example) + "\n" for example in _examples(objective)))
     model = _model(family, changes.pop("model_config", {}))
     values = {
@@ -89,6 +91,6 @@ def tiny_config(
 
 def make_trainer(world: World, config: Config) -> Trainer[Model]:
     """Within `run_ranks`: this rank's model under the config's stack, with its first weights."""
-    session = Session(world, config)
-    session.start_afresh()
-    return session.trainer
+    models = RankModels(world, config)
+    models.start_afresh()
+    return models.trainer

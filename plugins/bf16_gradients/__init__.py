@@ -6,7 +6,7 @@ depends on the layout, and the plugin is inexact. Gradients still accumulate in 
 
 from dataclasses import replace
 
-from lightron_core import Context, Handle, Plugin, Request, hookimpl
+from lightron_core.api.parallel import Context, Handle, Plugin, Request, hookimpl
 
 
 class Bf16Gradients(Plugin):

@@ -18,35 +18,37 @@ pieces of all groups of channels for whole rows of some groups, and trade back a
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightron_core import (
+from lightron_core.api.family import (
     Attention,
-    AxisOptions,
-    Batch,
-    Context,
     Decoder,
-    Group,
-    Handle,
-    Layout,
     Mask,
-    Places,
-    Plugin,
     Recurrence,
-    Trait,
     attend_backward,
     attend_forward,
     blank_result,
-    even_share,
-    hookimpl,
     merge_result,
     merge_sinks,
-    redistribute,
     sinks_gradient,
+)
+from lightron_core.api.parallel import (
+    AxisOptions,
+    Batch,
+    Context,
+    Group,
+    Handle,
+    Layout,
+    Places,
+    Plugin,
+    Trait,
+    even_share,
+    hookimpl,
+    redistribute,
+    seams,
 )
 
 
@@ -71,10 +73,10 @@ class RingAttention(Plugin):
         if axis.size == 1:
             return
         for attention in model.modules_of(Attention):
-            attention.kernel = self._attend
+            seams.attention_kernel.replace(attention, self._attend, by=self)
             attention.claim(axis)
         for recurrence in model.modules_of(Recurrence):
-            recurrence.kernel = partial(self._recur, recurrence.kernel)
+            seams.recurrence_kernel.wrap(recurrence, self._recur, by=self)
             recurrence.claim(axis)
 
     @hookimpl

@@ -17,29 +17,25 @@ A recurrence treats each group of channels apart, so there ranks trade sequence 
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from lightron_core import (
-    Attend,
-    Attention,
+from lightron_core.api.family import Attend, Attention, Decoder, Mask, Recurrence
+from lightron_core.api.parallel import (
     AxisOptions,
     Batch,
     Context,
-    Decoder,
     InFlight,
     Layout,
-    Mask,
     Places,
     Plugin,
-    Recurrence,
     Trait,
     even_share,
     hookimpl,
     overlapped,
     redistribute,
+    seams,
     start_all_to_all,
 )
 
@@ -62,10 +58,12 @@ class Ulysses(Plugin):
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
         axis = ctx.mesh.axes[self.name]
         self._group = ctx.mesh.group(axis)
-        for kind, exchange in ((Attention, self._exchange), (Recurrence, self._exchange_groups)):
-            for mixer in model.modules_of(kind):
-                mixer.exchange = partial(exchange, mixer.exchange)
-                mixer.claim(axis)
+        for attention in model.modules_of(Attention):
+            seams.attention_exchange.wrap(attention, self._exchange, by=self)
+            attention.claim(axis)
+        for recurrence in model.modules_of(Recurrence):
+            seams.recurrence_exchange.wrap(recurrence, self._exchange_groups, by=self)
+            recurrence.claim(axis)
 
     @hookimpl
     def shard_batch(self, batch: Batch) -> None:

@@ -9,10 +9,12 @@ from collections.abc import Generator
 
 from pydantic import PositiveFloat
 
-from lightron_core import (
+from lightron_core.api import event
+from lightron_core.api.parallel import (
     TOKENS,
     AxisOptions,
     Context,
+    Entry,
     GradientSum,
     Layout,
     Plugin,
@@ -55,7 +57,10 @@ class DataParallel(Plugin):
     def schedule_step(self, step: Step) -> Generator[None, bool, bool]:
         if step.training:
             self._sums.prepare()
-            step.gradients_final.append(self._sums.add)
         done = yield
         self._sums.wait()
         return done
+
+    @event
+    def gradients_final(self, entries: list[Entry]) -> None:
+        self._sums.add(entries)

@@ -18,20 +18,19 @@ from typing import TypeVar
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
-from lightron_core import (
+from lightron_core.api import Options
+from lightron_core.api.family import Decoder, Experts, read_counts
+from lightron_core.api.parallel import (
     Context,
-    Decoder,
-    Experts,
     Layout,
-    Options,
     Plugin,
     Trait,
     even_share,
+    has_values,
     hookimpl,
     overlapped,
-    read_counts,
+    seams,
     start_all_to_all,
 )
 
@@ -80,7 +79,7 @@ class ExpertParallel(Plugin):
             if "experts" in entry.dims:
                 entry.cut(entry.dims.index("experts"), shares[group.index], over=axes)
         for experts in model.modules_of(Experts):
-            experts.dispatch = partial(self._dispatch, experts, experts.dispatch)
+            seams.dispatch.wrap(experts, partial(self._dispatch, experts), by=self)
 
     def _dispatch(
         self, experts: Experts, inner: Callable[..., Tensor], tokens: Tensor, counts: Tensor
@@ -115,7 +114,7 @@ class ExpertParallel(Plugin):
 
 def _read_both(counts: Tensor, arriving: Tensor, tokens: int) -> tuple[list[int], list[int]]:
     """On the host, which so waits for the device only once in a layer."""
-    if is_fake(counts):  # under `plan`, where all loads are taken to be even
+    if not has_values(counts):  # `read_counts` then takes all loads to be even
         return read_counts(counts, tokens), read_counts(
             arriving, tokens * arriving.numel() // len(counts)
         )

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
-from lightron_core import Init, Places, at_least_fp32, declare
+from lightron_core.api.family import Init, at_least_fp32, declare
+from lightron_core.api.parallel import Places, has_values
 
 _STRETCH = 64
 
@@ -88,7 +88,7 @@ class _Convolve(torch.autograd.Function):
 
 def _summed_product(left: Tensor, right: Tensor) -> Tensor:
     """Over rows and tokens. A CPU takes them in stretches, whose products stay in its cache."""
-    if not left.is_cpu or is_fake(left):
+    if not left.is_cpu or not has_values(left):
         return (left * right).sum((0, 1))
     total = left.new_zeros(_STRETCH, *left.shape[2:], dtype=at_least_fp32(left.dtype))
     for left_row, right_row in zip(left, right, strict=True):

@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightron_core import (
+from lightron_core.api.family import (
     Attention,
-    Batch,
     Family,
     Layer,
     Linear,
@@ -24,6 +23,7 @@ from lightron_core import (
     read_spec,
     rotate,
 )
+from lightron_core.api.parallel import Batch
 from lightron_plugins.families.rotary import rotary_share
 from lightron_plugins.families.shared_experts import (
     STORED_BIAS,

@@ -7,11 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightron_core import (
-    Batch,
+from lightron_core.api.family import (
     Init,
     Linear,
-    Places,
     Recurrence,
     RmsNorm,
     Spec,
@@ -19,6 +17,7 @@ from lightron_core import (
     at_least_fp32,
     declare,
 )
+from lightron_core.api.parallel import Batch, Places
 from lightron_plugins.families.convolution import Taps, part_of
 from lightron_plugins.families.delta_rule import DELTA_RULE
 

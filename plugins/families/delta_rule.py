@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightron_core import Kernel, Operation, Places
+from lightron_core.api.kernels import Kernel, Operation
+from lightron_core.api.parallel import Places
 from lightron_plugins.families.scans import scan
 
 
@@ -49,14 +50,14 @@ def _on_documents(
     return out.reshape(v.shape)
 
 
-def _exercise(rule: Any, draw: Any, key: int, value: int) -> list[Tensor]:
+def _exercise(rule: Any, random: Any, key: int, value: int) -> list[Tensor]:
     places = Places(np.arange(150), np.array([[0] * 37 + [37] + [38] * 112, [0] * 131 + [-1] * 19]))
-    q, k = (F.normalize(draw(2, 150, 2, key).float(), dim=-1) for _ in range(2))
-    log_decay, log_beta = (F.logsigmoid(draw(2, 150, 2, 2).float() + n) for n in (3, 0))
-    inputs = [x.requires_grad_() for x in (q, k, draw(2, 150, 2, 2, value), log_decay, log_beta)]
+    q, k = (F.normalize(random(2, 150, 2, key).float(), dim=-1) for _ in range(2))
+    log_decay, log_beta = (F.logsigmoid(random(2, 150, 2, 2).float() + n) for n in (3, 0))
+    inputs = [x.requires_grad_() for x in (q, k, random(2, 150, 2, 2, value), log_decay, log_beta)]
     out = rule(*inputs[:4], places, inputs[4])
     out = out[torch.from_numpy(places.document >= 0)]  # nothing reads what padding gives
-    return [out, *torch.autograd.grad(out, inputs, draw(*out.shape))]
+    return [out, *torch.autograd.grad(out, inputs, random(*out.shape))]
 
 
 DELTA_RULE = Operation("delta rule", scan, [Kernel("flash-linear-attention", _load)], _exercise)

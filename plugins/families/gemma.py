@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightron_core import Batch, Family, Layer, Spec, hidden_norm, read_spec
+from lightron_core.api.family import Family, Layer, Spec, hidden_norm, read_spec
+from lightron_core.api.parallel import Batch
 from lightron_plugins.families.rotary import rotary_by_layer_type
 
 TEST_WINDOWS = {

@@ -13,9 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightron_core import (
+from lightron_core.api.family import (
     Attention,
-    Batch,
     Decoder,
     Embedding,
     ExpertGroups,
@@ -36,6 +35,7 @@ from lightron_core import (
     read_spec,
     rotate,
 )
+from lightron_core.api.parallel import Batch
 from lightron_plugins.families.gemma import GemmaLayer
 from lightron_plugins.families.rotary import RotaryByLayer
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightron_core import (
+from lightron_core.api.family import (
     ExpertGroups,
     Experts,
     Family,

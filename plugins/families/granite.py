@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightron_core import Batch, Family, Layer, Spec, read_spec
+from lightron_core.api.family import Family, Layer, Spec, read_spec
+from lightron_core.api.parallel import Batch
 
 
 class GraniteLayer(Layer):

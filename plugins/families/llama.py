@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lightron_core import Decoder, Family, Naming, Spec, read_spec
+from lightron_core.api.family import Decoder, Family, Naming, Spec, read_spec
 
 BLOCK_SPARSE = (
     (r"\.mlp\.", ".block_sparse_moe."),

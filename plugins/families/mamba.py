@@ -7,17 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightron_core import (
-    Batch,
+from lightron_core.api.family import (
     Init,
     Linear,
-    Places,
     Recurrence,
     Spec,
     activate,
     at_least_fp32,
     declare,
 )
+from lightron_core.api.parallel import Batch, Places
 from lightron_plugins.families.convolution import Taps, part_of
 from lightron_plugins.families.scans import scan
 

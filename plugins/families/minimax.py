@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from lightron_core import Family, Layer, Naming, Spec, read_spec
+from lightron_core.api.family import Family, Layer, Naming, Spec, read_spec
 from lightron_plugins.families.llama import BLOCK_SPARSE, TEST_EXPERTS
 from lightron_plugins.families.olmo import WideNormAttention
 from lightron_plugins.families.rotary import rotary_share

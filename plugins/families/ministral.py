@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightron_core import Attention, Batch, Family, Layer, Spec, at_least_fp32
+from lightron_core.api.family import Attention, Family, Layer, Spec, at_least_fp32
+from lightron_core.api.parallel import Batch
 
 
 class GrowingAttention(Attention):

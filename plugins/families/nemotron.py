@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightron_core import (
+from lightron_core.api.family import (
     Attention,
-    Batch,
     Decoder,
     Experts,
     Family,
@@ -22,6 +21,7 @@ from lightron_core import (
     hidden_norm,
     read_spec,
 )
+from lightron_core.api.parallel import Batch
 from lightron_plugins.families.mamba import Mamba2
 from lightron_plugins.families.rotary import RotaryByLayer
 from lightron_plugins.families.shared_experts import (

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightron_core import Attention, Batch, Family, Layer, RmsNorm, Spec, hidden_norm, rotate
+from lightron_core.api.family import Attention, Family, Layer, RmsNorm, Spec, hidden_norm, rotate
+from lightron_core.api.parallel import Batch
 from lightron_plugins.families.gemma import TEST_WINDOWS
 from lightron_plugins.families.rotary import rotary_by_layer_type
 

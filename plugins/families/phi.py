@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightron_core import (
-    Batch,
+from lightron_core.api.family import (
     Decoder,
     Family,
     Join,
@@ -19,6 +18,7 @@ from lightron_core import (
     at_least_fp32,
     read_spec,
 )
+from lightron_core.api.parallel import Batch
 from lightron_plugins.families.rotary import rotary_share
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from lightron_core import Family, Layer, Spec, read_spec
+from lightron_core.api.family import Family, Layer, Spec, read_spec
 from lightron_plugins.families.llama import TEST_EXPERTS, Llama
 from lightron_plugins.families.shared_experts import WithGatedExpert
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightron_core import (
+from lightron_core.api.family import (
     Attention,
-    Batch,
     Family,
     Join,
     Layer,
@@ -18,6 +17,7 @@ from lightron_core import (
     read_spec,
     rotate,
 )
+from lightron_core.api.parallel import Batch
 from lightron_plugins.families.delta_net import GatedDeltaNet
 from lightron_plugins.families.llama import TEST_EXPERTS
 from lightron_plugins.families.qwen import expert_sizes

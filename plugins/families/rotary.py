@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightron_core import Rotary
+from lightron_core.api.family import Rotary
 
 
 class RotaryByLayer(nn.Module):

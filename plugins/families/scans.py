@@ -21,9 +21,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
-from lightron_core import Places, at_least_fp32
+from lightron_core.api.family import at_least_fp32
+from lightron_core.api.parallel import Places, has_values
 
 _CHUNK = 64
 _FEW_HEADS = 4
@@ -148,8 +148,8 @@ def _through_states(chunks: _Chunks, d_out: Tensor) -> tuple[Tensor, ...]:
 
 
 def _turns(chunks: Tensor) -> range:
-    """`plan` needs only the shapes, which one chunk shows as well as all."""
-    return range(1 if is_fake(chunks) else len(chunks))
+    """Without values, one chunk shows the shapes as well as all."""
+    return range(len(chunks) if has_values(chunks) else 1)
 
 
 def _in_chunks(x: Tensor) -> Tensor:

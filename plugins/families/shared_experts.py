@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightron_core import Batch, LightronError, Linear, MixtureOfExperts, Mlp, Spec
+from lightron_core.api import LightronError
+from lightron_core.api.family import Linear, MixtureOfExperts, Mlp, Spec
+from lightron_core.api.parallel import Batch
 
 STORED_BIAS = (("score_bias", "gate.e_score_correction_bias"),)
 TEST_ROUTING = {

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from lightron_core import Family, Rotary, Spec
+from lightron_core.api.family import Family, Rotary, Spec
 from lightron_plugins.families.rotary import RotaryByLayer
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lightron_core import Family, Layer, Naming, Spec, Unsupported
+from lightron_core.api.family import Family, Layer, Naming, Spec, Unsupported
 from lightron_plugins.families.gemma import Gemma3
 from lightron_plugins.families.gemma4 import Gemma4
 from lightron_plugins.families.ministral import Ministral3

@@ -16,21 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightron_core import (
-    Context,
-    Decoder,
-    ExpertGroups,
-    Experts,
-    Kernel,
-    Layer,
-    Linear,
-    Operation,
-    Plugin,
-    Trait,
-    at_least_fp32,
-    fused,
-    hookimpl,
-)
+from lightron_core.api.family import Decoder, ExpertGroups, Experts, Layer, Linear, at_least_fp32
+from lightron_core.api.kernels import Kernel, Operation, fused
+from lightron_core.api.parallel import Context, Plugin, Summary, Trait, hookimpl, seams
+from lightron_plugins.fp8.torch_private import scaled_grouped_matmul, scaled_matmul
 
 _FORMAT = torch.float8_e4m3fn
 _STEP = 16  # the kernel takes multiples of this, in the sum's length and the result's width
@@ -65,7 +54,7 @@ def _scaled(quantise: Any, left: Tensor, right: Tensor) -> Tensor:
     right = _padded(right, -depth % _STEP, -width % _STEP)
     rows, row_scales = quantise(left)
     columns, column_scales = quantise(right.T)
-    product = torch._scaled_mm(rows, columns.T, row_scales, column_scales.T, out_dtype=left.dtype)
+    product = scaled_matmul(rows, columns.T, row_scales, column_scales.T, out_dtype=left.dtype)
     return product[:, :width]
 
 
@@ -74,8 +63,8 @@ def _load(device: torch.device) -> Any:
     return partial(_scaled, fused(quantise)) if has_fp8 else None
 
 
-def _exercise(multiply: Any, draw: Any) -> list[Tensor]:
-    x, weight, gradient = draw(37, 48), draw(40, 48), draw(37, 40)
+def _exercise(multiply: Any, random: Any) -> list[Tensor]:
+    x, weight, gradient = random(37, 48), random(40, 48), random(37, 40)
     return [multiply(x, weight.T), multiply(gradient, weight), multiply(gradient.T, x)]
 
 
@@ -101,7 +90,7 @@ def _scaled_for_experts(quantise: Any, groups: ExpertGroups, x: Tensor, matrices
     rows, row_scales = quantise(x)
     columns, column_scales = quantise(matrices.mT)
     scales = row_scales.squeeze(-1), column_scales.squeeze(-1)
-    return torch._scaled_grouped_mm(rows, columns.mT, *scales, groups.ends, out_dtype=x.dtype)
+    return scaled_grouped_matmul(rows, columns.mT, *scales, groups.ends, out_dtype=x.dtype)
 
 
 def _load_for_experts(device: torch.device) -> Any:
@@ -110,8 +99,8 @@ def _load_for_experts(device: torch.device) -> Any:
     return partial(_scaled_for_experts, fused(quantise)) if is_hopper else None
 
 
-def _exercise_experts(multiply: Any, draw: Any) -> list[Tensor]:
-    x, weight, gradient = draw(40, 48), draw(4, 32, 48), draw(40, 32)
+def _exercise_experts(multiply: Any, random: Any) -> list[Tensor]:
+    x, weight, gradient = random(40, 48), random(4, 32, 48), random(40, 32)
     groups = ExpertGroups(torch.tensor([3, 0, 36, 1], device=x.device), x, [weight])
     return [multiply(groups, x, weight.mT), multiply(groups, gradient, weight)]
 
@@ -139,14 +128,16 @@ class Fp8(Plugin):
 
     @hookimpl
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
-        ctx.work_factor *= 6667 / 8532  # torchtitan's tokens a second for an 8B, without and with
         for entry in ctx.ledger.held():
-            owner: Any = entry.homes[0][0]
+            owner: Any = entry.owner
             is_wide = len(entry.shape) > 1 and min(entry.shape[-2:]) >= _STEP
             is_projection = entry.inside(Layer) and not {"scores", "rank"} & set(entry.dims)
             if isinstance(owner, Linear) and is_wide and is_projection:
-                owner.matmul = matmul
+                seams.matmul.replace(owner, matmul, by=self)
                 owner.operations = [*owner.operations, (PRODUCT,)]
             elif isinstance(owner, Experts):
-                owner.grouped_matmul = grouped_matmul
+                seams.grouped_matmul.replace(owner, grouped_matmul, by=self)
                 owner.operations = [*owner.operations, (GROUPED_PRODUCT,)]
+
+    def summarise_set_up(self) -> Summary:
+        return Summary(work_factor=6667 / 8532)  # torchtitan's speed on an 8B, without and with

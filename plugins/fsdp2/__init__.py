@@ -25,24 +25,24 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import Shard
 
-from lightron_core import (
+from lightron_core.api import event
+from lightron_core.api.family import Decoder, Model, at_least_fp32
+from lightron_core.api.parallel import (
     Axis,
     AxisOptions,
     Backward,
     Context,
-    Decoder,
     Entry,
     Group,
     Layout,
-    Model,
     Plugin,
     Role,
-    Step,
     Trait,
-    at_least_fp32,
     hookimpl,
+    seams,
 )
 from lightron_plugins.fsdp2.adapters import AllGather, ReduceScatter, Reductions
+from lightron_plugins.fsdp2.torch_private import drop_gradients, reduce_after_this_pass
 
 # An embedding or head up to this size stays whole through a step, and is reduced once.
 _SMALL_END_ELEMENTS = 64 << 20
@@ -89,7 +89,7 @@ class FullySharded(Plugin):
         self._is_broken = False
         self._meshes: dict[Group, DeviceMesh] = {}
         if self.options.cpu_offload:
-            ctx.offloads_state = True
+            seams.offloads_state.replace(ctx, True, by=self)
         parameters = [entry for entry in ctx.ledger if isinstance(entry.parameter, nn.Parameter)]
         self._groups = {entry: self._record_shard(entry) for entry in parameters}
         self._entries = [entry for entry in parameters if entry.held]
@@ -168,9 +168,9 @@ class FullySharded(Plugin):
         group = self._groups[entries[0] if entries else self._entries[0]]
         for entry in entries:
             if self._groups[entry] is not group and entry in self._unsharded:
-                if entry.homes[0][0] is module:
+                if entry.owner is module:
                     raise self.error(f"{entry.name} and its siblings need different groups.")
-                self._shard(entry.homes[0][0], layer)
+                self._shard(entry.owner, layer)
         self._unsharded -= set(entries)
         own = [entry for entry in entries if self._groups[entry] is group]
         self._units[module] = self._describe_unit(module, layer, own)
@@ -202,14 +202,11 @@ class FullySharded(Plugin):
         module.set_custom_reduce_scatter(ReduceScatter(group, self._reductions, take))
 
     @hookimpl(wrapper=True)
-    def schedule_step(self, step: Step) -> Generator[None, bool, bool]:
+    def schedule_step(self) -> Generator[None, bool, bool]:
         if self._is_broken:
             raise self.error("cannot go on after a pass has raised. That needs torch 2.13.")
         self._sharded = {entry: entry.parameter for entry in self._entries}  # none is gathered yet
         self._taken: set[Entry] = set()
-        step.before_backward.append(self._choose_reductions)
-        step.after_backward.append(self._reduce_postponed)
-        step.gradients_final.insert(0, self._hand_over)  # before anyone reads them
         try:
             return (yield)
         except BaseException:
@@ -227,13 +224,10 @@ class FullySharded(Plugin):
             return
         cast(Any, self._root).reset_iter_state()
         for module in self._units:
-            for group in fully_shard.state(module)._fsdp_param_groups:  # type: ignore[attr-defined]
-                for parameter in group.fsdp_params:
-                    parameter.sharded_param.grad = parameter.unsharded_accumulated_grad = None
-                    if hasattr(parameter, "_unsharded_param"):
-                        parameter._unsharded_param.grad = None
+            drop_gradients(module)
 
-    def _hand_over(self, entries: list[Entry]) -> None:
+    @event(tryfirst=True)  # before anyone reads them
+    def gradients_final(self, entries: list[Entry]) -> None:
         if any(entry.view for entry in entries):
             self._reductions.finish()
             self._take_gradients(entries)
@@ -251,25 +245,26 @@ class FullySharded(Plugin):
                 entry.tensor.grad = gradient
             self._taken.add(entry)
 
-    def _choose_reductions(self, event: Backward) -> None:
+    @event
+    def before_backward(self, backward: Backward) -> None:
         """Tell each unit whether this backward pass reduces its gradients, and frees it."""
         for module, unit in self._units.items():
-            is_in_pass = unit.layer is None or unit.layer in event.chunk.layers
-            is_due = is_in_pass and (event.last or not unit.is_reduced_once)
-            module.set_requires_gradient_sync(is_due and event.part != "inputs", recurse=False)
-            frees = event.last if unit.stays_after_backward else is_due
+            is_in_pass = unit.layer is None or unit.layer in backward.chunk.layers
+            is_due = is_in_pass and (backward.last or not unit.is_reduced_once)
+            module.set_requires_gradient_sync(is_due and backward.part != "inputs", recurse=False)
+            frees = backward.last if unit.stays_after_backward else is_due
             module.set_reshard_after_backward(frees, recurse=False)
 
-    def _reduce_postponed(self, event: Backward) -> None:
+    @event(tryfirst=True)
+    def after_backward(self, backward: Backward) -> None:
         """FSDP2 reduces at the end of a pass of autograd. None ran, so an empty one stands in."""
-        if event.part != "weights":
+        if backward.part != "weights":
             return
-        state = fully_shard.state(self._root)  # type: ignore[attr-defined]
         # The first pass only brings all gradients to the dtype of the sum.
         for part in ("inputs", "weights"):
-            self._choose_reductions(replace(event, part=part))
+            self.before_backward(replace(backward, part=part))
             empty = torch.zeros((), requires_grad=True)
-            empty.register_hook(lambda _: state._register_root_post_backward_final_callback())
+            empty.register_hook(lambda _: reduce_after_this_pass(self._root))
             empty.backward()
 
 

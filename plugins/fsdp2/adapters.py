@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightron_core import Group, Handle
+from lightron_core.api.parallel import Group, Handle
 
 
 class _Work(dist.Work):

@@ -18,21 +18,18 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from torch import Tensor, nn
 
-from lightron_core import (
-    Attention,
+from lightron_core.api import Options, suggest
+from lightron_core.api.family import Attention, Decoder, Experts, Head, Model
+from lightron_core.api.parallel import (
     Context,
-    Decoder,
-    Experts,
     Export,
-    Head,
     LazyTensor,
-    Model,
-    Options,
     Plugin,
+    Summary,
     Trait,
     hookimpl,
     name_matches,
-    suggest,
+    seams,
 )
 from lightron_plugins.lora.adapters import Adapters, is_linear
 from lightron_plugins.lora.peft_files import write_adapter
@@ -72,10 +69,11 @@ class Lora(Plugin):
     @hookimpl
     def wrap_model(self, ctx: Context, model: Model) -> None:
         options = self.options
+        self._warnings: list[str] = []
         full = {name for pattern in options.full for name in self._trained_in_full(ctx, pattern)}
         for entry in ctx.ledger:
             entry.parameter.requires_grad_(entry.name in full)
-        adapters = Adapters(ctx, model, options.rank, options.alpha / options.rank, options.dropout)
+        adapters = Adapters(self, ctx, model)
         candidates = dict(_candidates(model))
         chosen = self._chosen(model, candidates)
         for path, module in candidates.items():
@@ -83,9 +81,12 @@ class Lora(Plugin):
                 adapters.add(path, module)
         ctx.ledger.add_new()
         if not options.start:
-            ctx.without_adapters = adapters.switched_off
+            seams.without_adapters.replace(ctx, adapters.switched_off, by=self)
         elif not ctx.is_resumed:
-            read_adapter(self, ctx, model, options.start.expanduser())
+            self._warnings = read_adapter(self, ctx, model, options.start.expanduser())
+
+    def summarise_set_up(self) -> Summary:
+        return Summary(warnings=self._warnings)
 
     def _trained_in_full(self, ctx: Context, pattern: str) -> list[str]:
         names = [entry.name for entry in ctx.ledger if isinstance(entry.parameter, nn.Parameter)]

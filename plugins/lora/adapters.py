@@ -9,19 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightron_core import (
-    Context,
+from lightron_core.api import LightronError
+from lightron_core.api.family import (
     Decoder,
     ExpertGroups,
     Experts,
     Head,
     Init,
-    LightronError,
     Linear,
     Model,
     at_least_fp32,
     declare,
 )
+from lightron_core.api.parallel import Context, Plugin, seams
+from lightron_plugins.lora.products import add_to, branch
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -34,11 +35,11 @@ def _is_transposed(module: nn.Module) -> bool:
 
 
 class Adapters:
-    def __init__(self, ctx: Context, model: Model, rank: int, scale: float, dropout: float) -> None:
-        self._ctx, self._model = ctx, model
-        self._rank = "rank", rank
-        self._scale = scale
-        self._dropout = dropout
+    def __init__(self, plugin: Plugin, ctx: Context, model: Model) -> None:
+        self._plugin, self._ctx, self._model = plugin, ctx, model
+        self._rank = "rank", plugin.options.rank
+        self._scale = plugin.options.alpha / plugin.options.rank
+        self._dropout = plugin.options.dropout
         self._is_on = True
 
     @contextmanager
@@ -61,7 +62,7 @@ class Adapters:
             declare(module, f"{name}_lora_B", [experts, outputs, self._rank], Init(), added=True)
             for each in (f"{name}_lora_A", f"{name}_lora_B"):
                 setattr(module, each, nn.Parameter(getattr(module, each).to(dtype)))
-            vars(module)["project"] = partial(self._project, module.project, name)
+            seams.project.wrap(module, partial(self._project, name), by=self._plugin)
             return
         outputs, inputs = self._dims(path, module)
         prefix = "transposed_lora_" if _is_transposed(module) else "lora_"
@@ -95,7 +96,7 @@ class Adapters:
             return None
         if inputs[0].dtype != self._ctx.dtype:
             return None
-        begun[:] = down.branch(inputs[0])
+        begun[:] = branch(down, inputs[0])
         return begun[0], *inputs[1:]
 
     def _add_to_output(
@@ -107,10 +108,10 @@ class Adapters:
             low = begun.pop()
         else:
             low = down(self._dropped(inputs[0]).to(y.dtype))
-        return up.add_to(y, low.to(y.dtype), self._scale)
+        return add_to(up, y, low.to(y.dtype), self._scale)
 
     def _project(
-        self, inner: Callable[..., Tensor], adapted: str, name: str, x: Tensor, groups: ExpertGroups
+        self, adapted: str, inner: Callable[..., Tensor], name: str, x: Tensor, groups: ExpertGroups
     ) -> Tensor:
         y = inner(name, x, groups)
         if name != adapted or not self._is_on:

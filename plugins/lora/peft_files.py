@@ -7,7 +7,7 @@ Those of an adapted module stand under `base_layer`, and whole modules are `modu
 import json
 import re
 
-from lightron_core import Export, LazyTensor, Plugin, name_matches
+from lightron_core.api.parallel import Export, LazyTensor, Plugin, name_matches
 
 PREFIX = "base_model.model."
 EMBEDDING = re.compile(r".*\b(embed_tokens|wte|word_embeddings|embed_in|embeddings?)\.weight")

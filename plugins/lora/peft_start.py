@@ -9,7 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lightron_core import Box, Context, Entry, Model, Plugin
+from lightron_core.api.family import Model
+from lightron_core.api.parallel import Box, Context, Entry, Plugin, seams
 from lightron_plugins.lora.peft_files import EMBEDDING, PREFIX, peft_name
 
 # Keys that leave what a saved adapter computes alone, or that its tensors bear out.
@@ -27,8 +28,8 @@ _PLAIN_VALUES: dict[str, list[object]] = {
 }
 
 
-def read_adapter(plugin: Plugin, ctx: Context, model: Model, folder: Path) -> None:
-    """Have each rank read its own part of every tensor that the folder has."""
+def read_adapter(plugin: Plugin, ctx: Context, model: Model, folder: Path) -> list[str]:
+    """Have each rank read its own part of every tensor that the folder has. Returns warnings."""
     file = folder / "adapter_model.safetensors"
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
@@ -36,7 +37,7 @@ def read_adapter(plugin: Plugin, ctx: Context, model: Model, folder: Path) -> No
             shapes = {key: tuple(stored.get_slice(key).get_shape()) for key in list(stored.keys())}
     except (OSError, ValueError, SafetensorError) as error:
         raise plugin.error(f"start: {folder} is no peft folder: {error}") from None
-    _check_config(plugin, ctx, config, folder)
+    warnings = _check_config(plugin, config, folder)
 
     keys = {key.removeprefix(PREFIX).replace(".base_layer.", "."): key for key in shapes}
     renamed = model.naming.renamed({e.name: e.shape for e in ctx.ledger}) if model.naming else {}
@@ -58,12 +59,14 @@ def read_adapter(plugin: Plugin, ctx: Context, model: Model, folder: Path) -> No
                 f"start: {folder} has no {PREFIX}{name} of shape {list(entry.shape)}. {advice}"
             )
         if own:
-            entry.first_values = partial(_first_values, plugin, file, entry, own)
+            read = partial(_first_values, plugin, file, entry, own)
+            seams.first_values.replace(entry, read, by=plugin)
     if keys:
         raise plugin.error(f"start: {next(iter(keys.values()))} would be lost. {advice}")
+    return warnings
 
 
-def _check_config(plugin: Plugin, ctx: Context, config: Any, folder: Path) -> None:
+def _check_config(plugin: Plugin, config: Any, folder: Path) -> list[str]:
     if not isinstance(config, dict):
         raise plugin.error(f"start: {folder} is no peft folder: its config has no keys.")
     for key, value in config.items():
@@ -76,10 +79,11 @@ def _check_config(plugin: Plugin, ctx: Context, config: Any, folder: Path) -> No
     if (theirs := (config.get("r"), config.get("lora_alpha"))) != (options.rank, options.alpha):
         raise plugin.error("start: set `rank: {}, alpha: {}`, as {} has.".format(*theirs, folder))
     if config.get("lora_dropout") and "dropout" not in options.model_fields_set:
-        ctx.warnings.append(
+        return [
             f"{folder} has a lora_dropout of {config['lora_dropout']}, and this run none. Set "
             "lora's `dropout`"
-        )
+        ]
+    return []
 
 
 def _of_tied_pair(plugin: Plugin, config: Any, embedding: list[str], head: str | None) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from lightron_core import Objective, Options, Prediction, SecondModel, Terms, Vocabulary
+from lightron_core.api import Options
+from lightron_core.api.learning import Objective, Prediction, SecondModel, Terms, Vocabulary
 
 
 class DistillOptions(Options):

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
-from lightron_core import SIDE, Objective, Options, Prediction, SecondModel, Terms
+from lightron_core.api import Options
+from lightron_core.api.learning import SIDE, Objective, Prediction, SecondModel, Terms
 
 _TIE = 1e-6  # a smaller margin is rounding, as in the first step
 
@@ -41,7 +42,8 @@ class Dpo(Objective):
 
     options_model = DpoOptions
     options: DpoOptions
-    pairs = True
+    form = "pairs"
+    documents = 2
 
     @property
     def metrics(self) -> Sequence[str]:
@@ -56,11 +58,11 @@ class Dpo(Objective):
 
         def of_answer(values: Tensor, side: int, as_mean: bool) -> Tensor:
             own = (prediction.is_target & (prediction.batch[SIDE] == side)).to(values.dtype)
-            total = prediction.total(values * own, "pair")
-            return total / prediction.total(own, "pair").clamp(min=1) if as_mean else total
+            total = prediction.total(values * own, "example")
+            return total / prediction.total(own, "example").clamp(min=1) if as_mean else total
 
         def over_pairs(values: Tensor) -> Tensor:
-            return torch.where(prediction.opens_pair, values, 0).sum()
+            return torch.where(prediction.opens_example, values, 0).sum()
 
         gains = logprobs if prediction.observed is None else logprobs - prediction.observed
         as_mean = options.variant != "sigmoid"

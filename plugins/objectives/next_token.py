@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from pydantic import NonNegativeFloat
 
-from lightron_core import Column, Objective, Options, Prediction, Terms
+from lightron_core.api import Options
+from lightron_core.api.learning import Column, Objective, Prediction, Terms
 
 
 class NextTokenOptions(Options):
@@ -31,8 +32,9 @@ class NextToken(Objective):
     def loss(self, prediction: Prediction) -> Terms:
         weights, z_loss = self.options.weights, self.options.z_loss
         if not weights and not z_loss:
-            # A subclass may go on to scale it.
-            return Terms(prediction.cross_entropy(is_loss=type(self) is NextToken))
+            if type(self) is NextToken:  # a subclass may go on to compute with it
+                return Terms(prediction.deferred_cross_entropy())
+            return Terms(prediction.cross_entropy())
         logprobs = prediction.logprobs * (prediction.batch["weights"] if weights else 1)
         auxiliary = z_loss * prediction.log_normalisers.square().sum() if z_loss else None
         return Terms(-logprobs.sum(), auxiliary)

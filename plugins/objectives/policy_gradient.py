@@ -6,7 +6,8 @@ from typing import Annotated
 import torch
 from pydantic import Field, NonNegativeFloat
 
-from lightron_core import Column, Objective, Options, Prediction, SecondModel, Terms
+from lightron_core.api import Options
+from lightron_core.api.learning import Column, Objective, Prediction, SecondModel, Terms
 
 
 class PolicyGradientOptions(Options):

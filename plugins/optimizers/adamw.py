@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.optim.adamw import adamw
 
-from lightron_core import Context, Entry, Optimizer, Update
+from lightron_core.api.learning import Optimizer, Update
+from lightron_core.api.parallel import Context, Entry
 
 
 class AdamW(Optimizer):

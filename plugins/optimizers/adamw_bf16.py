@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightron_core import Context, Kernel, Operation, Update, fused
+from lightron_core.api.kernels import Kernel, Operation, fused
+from lightron_core.api.learning import Update
+from lightron_core.api.parallel import Context
 from lightron_plugins.optimizers.adamw import AdamW
 
 _WIDTH = 128  # the kernel sees rows of this many elements, so that it can load them as vectors
@@ -48,9 +50,9 @@ def _step_in_pieces(*arguments: Tensor) -> None:
         _step(weight, gradient, mean, square, factors, salt)
 
 
-def _exercise(step: Any, draw: Any) -> list[Tensor]:
-    weight, gradient = draw(3, _WIDTH).float(), draw(3, _WIDTH).float()
-    mean, square = draw(3, _WIDTH), draw(3, _WIDTH).abs()
+def _exercise(step: Any, random: Any) -> list[Tensor]:
+    weight, gradient = random(3, _WIDTH).float(), random(3, _WIDTH).float()
+    mean, square = random(3, _WIDTH), random(3, _WIDTH).abs()
     factors = weight.new_tensor([0.8, 0.7, 0.1, 0.9, 2.0, 0.5])
     step(weight, gradient, mean, square, factors, weight.new_tensor(7, dtype=torch.int32))
     return [weight, mean, square]

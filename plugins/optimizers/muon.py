@@ -13,7 +13,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from lightron_core import Context, Entry, Experts, Layer, Linear, Options, Update, WholeMatrices
+from lightron_core.api import Options
+from lightron_core.api.family import Experts, Layer, Linear
+from lightron_core.api.learning import Update, WholeMatrices
+from lightron_core.api.parallel import Context, Entry
 from lightron_plugins.optimizers.adamw import AdamW
 
 
@@ -51,7 +54,7 @@ class Muon(AdamW):
 
 
 def _is_projection(entry: Entry) -> bool:
-    owner = entry.homes[0][0]
+    owner = entry.owner
     if isinstance(owner, Experts):
         return len(entry.shape) == 3
     if len(entry.shape) != 2 or min(entry.shape) == 1:

@@ -10,23 +10,24 @@ each receive is posted. executor.py then does it, over the links of links.py.
 
 from collections.abc import Collection
 from itertools import accumulate, pairwise
+from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
-from lightron_core import (
+from lightron_core.api import LightronError, import_object, suggest
+from lightron_core.api.family import Decoder
+from lightron_core.api.parallel import (
     AxisOptions,
     Chunk,
     Context,
-    Decoder,
     Layout,
-    LightronError,
     Plugin,
     Step,
+    Summary,
     Trait,
     hookimpl,
-    import_object,
-    suggest,
+    seams,
 )
 from lightron_plugins.pp.executor import Executor
 from lightron_plugins.pp.links import make_links
@@ -75,7 +76,8 @@ class PipelineParallel(Plugin):
             Chunk(range(*border), first=stage == 0, last=stage == len(split) - 1)
             for stage, border in enumerate(borders)
         ]
-        ctx.chunks = [c for s, c in enumerate(self._chunks) if self._placement[s] == self._rank]
+        own = [c for s, c in enumerate(self._chunks) if self._placement[s] == self._rank]
+        seams.chunks.replace(ctx, own, by=self)
         self._links = make_links(ctx, axis, self._placement)
         self._unconnected = list(self._links.values()) if ctx.device.type == "cuda" else []
         self._keep_own_modules(ctx, model)
@@ -83,8 +85,12 @@ class PipelineParallel(Plugin):
         self._plans: dict[int, Plans] = {}
         self._programs: dict[tuple[int, bool], list[list[Turn]]] = {}
         plans = self._checked_plans(ctx.count_micro_batches(ctx.config.training.global_batch_size))
-        ctx.facts["layers a stage"] = " ".join(map(str, split))
-        ctx.facts["pipeline idle share"] = ctx.idle_share = idle_share(plans, len(split))
+        self._idle_share = idle_share(plans, len(split))
+
+    def summarise_set_up(self) -> Summary:
+        layers = " ".join(str(len(chunk.layers)) for chunk in self._chunks)
+        facts: dict[str, Any] = {"layers a stage": layers, "pipeline idle share": self._idle_share}
+        return Summary(facts, idle_share=self._idle_share)
 
     @hookimpl
     def schedule_step(self, ctx: Context, step: Step) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightron_core import Chunk, Handle, Step
+from lightron_core.api.parallel import Chunk, Handle, Step
 from lightron_plugins.pp.links import Links
 from lightron_plugins.pp.schedules import Action
 from lightron_plugins.pp.timeline import as_message, awaited_by

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightron_core import Axis, Context, Group, Handle, receive_shapes, send_shapes
+from lightron_core.api.parallel import Axis, Context, Group, Handle, receive_shapes, send_shapes
 
 _ALL_CHANNELS = 1 << 22  # elements of a message that NCCL spreads as widely as it can
 

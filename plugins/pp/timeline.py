@@ -6,7 +6,7 @@ The same timeline says when each receive is posted (transfers.py).
 from collections import Counter
 from collections.abc import Sequence
 
-from lightron_core import LightronError
+from lightron_core.api import LightronError
 from lightron_plugins.pp.schedules import Action
 
 Plans = Sequence[Sequence[Action]]

@@ -12,7 +12,7 @@ been sent. Then each action waits only for actions that start before it, which c
 from collections import Counter
 from typing import NamedTuple
 
-from lightron_core import LightronError
+from lightron_core.api import LightronError
 from lightron_plugins.pp.schedules import Action
 from lightron_plugins.pp.timeline import DURATION, Plans, as_message, awaited_by, start_times
 
@@ -28,11 +28,11 @@ class Routes:
     """Who makes each message, and who reads it."""
 
     def __init__(self, plans: Plans, stages: int) -> None:
-        self._homes = {action.stage: home for home, plan in enumerate(plans) for action in plan}
+        self._rank_of = {action.stage: rank for rank, plan in enumerate(plans) for action in plan}
         self._readers = {awaited_by(action, stages): action for plan in plans for action in plan}
 
     def sender(self, message: Action) -> int:
-        return self._homes[message.stage]
+        return self._rank_of[message.stage]
 
     def reader(self, message: Action) -> Action | None:
         return self._readers.get(message)
@@ -40,8 +40,8 @@ class Routes:
     def receiver(self, message: Action) -> int | None:
         """The rank that it travels to, if it leaves its sender."""
         reader = self.reader(message)
-        home = reader and self._homes[reader.stage]
-        return None if home == self.sender(message) else home
+        rank = reader and self._rank_of[reader.stage]
+        return None if rank == self.sender(message) else rank
 
 
 def with_receives(plans: Plans, stages: int) -> list[list[Turn]]:

@@ -12,7 +12,9 @@ import torch
 from pydantic import PositiveInt
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from lightron_core import Context, Decoder, Model, Options, Plugin, hookimpl
+from lightron_core.api import Options
+from lightron_core.api.family import Decoder, Model
+from lightron_core.api.parallel import Plugin, Summary, hookimpl, seams
 
 
 class RecomputeOptions(Options):
@@ -28,17 +30,19 @@ class Recompute(Plugin):
     options_model = RecomputeOptions
     options: RecomputeOptions
 
-    @hookimpl
-    def wrap_model(self, ctx: Context, model: Model) -> None:
+    def summarise_set_up(self) -> Summary:
         # A forward pass is a third of the work, and the MLP about two thirds of that.
         repeated = 1 / 3 if self.options.mode == "full" else 2 / 9
-        ctx.work_factor *= 1 + repeated / self.options.every
+        return Summary(work_factor=1 + repeated / self.options.every)
+
+    @hookimpl
+    def wrap_model(self, model: Model) -> None:
         for number, block in model.blocks().items():
             module = getattr(block, "mlp", None) if self.options.mode == "selective" else block
             if module is None and not isinstance(model, Decoder):
                 raise self.error("`selective` needs layers with an `mlp`. Use `mode: full`.")
             if module is not None and number % self.options.every == 0:
-                module.forward = partial(_recomputed, model, module.forward)
+                seams.forward.wrap(module, partial(_recomputed, model), by=self)
 
 
 @torch.compiler.disable(recursive=False)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightron_core import Context, Handle, Plugin, Request, hookimpl
+from lightron_core.api.parallel import Context, Handle, Plugin, Request, hookimpl
 
 
 class RingCollectives(Plugin):

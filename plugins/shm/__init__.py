@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from pydantic import PositiveInt
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
-from lightron_core import Context, Group, Handle, Options, Plugin, Request, hookimpl
+from lightron_core.api import Options
+from lightron_core.api.parallel import Context, Group, Handle, Plugin, Request, has_values, hookimpl
 from lightron_plugins.shm.channel import Channel, connect
 
 
@@ -33,7 +33,9 @@ class SharedMemory(Plugin):
     @hookimpl
     def communicate(self, ctx: Context, request: Request) -> Handle | None:
         group = request.group
-        if request.operation == "exchange" or not request.input.is_cpu or is_fake(request.input):
+        if request.operation == "exchange" or not (
+            request.input.is_cpu and has_values(request.input)
+        ):
             return None
         if group not in self._channels:
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightron_core import Group
+from lightron_core.api.parallel import Group
 
 _TOKEN_BYTES = 64  # at the start of each rank's memory: proof that the file opened is that rank's
 

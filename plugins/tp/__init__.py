@@ -14,31 +14,32 @@ computed.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from lightron_core import (
-    AxisOptions,
-    Batch,
-    Context,
+from lightron_core.api.family import (
     Decoder,
     Embedding,
-    Entry,
     Experts,
-    Group,
     Head,
-    InFlight,
-    Layout,
     Linear,
     MixtureOfExperts,
     Mlp,
-    Plugin,
     Region,
     RmsNorm,
+)
+from lightron_core.api.parallel import (
+    AxisOptions,
+    Batch,
+    Context,
+    Entry,
+    Group,
+    InFlight,
+    Layout,
+    Plugin,
     Role,
     Trait,
     all_gather,
@@ -49,6 +50,7 @@ from lightron_core import (
     hookimpl,
     overlapped,
     reduce_scatter,
+    seams,
     start_all_gather,
     start_all_reduce,
     start_copy_to,
@@ -94,7 +96,7 @@ class TensorParallel(Plugin):
         axis = ctx.mesh.axes[self.name]
         self._group = ctx.mesh.group(axis)
         if self.options.broadcast_batch and self._group.index:
-            ctx.reads_data = False
+            seams.reads_data.replace(ctx, False, by=self)
         shares = Shares(ctx.ledger, axis, self._group.index, self.error)
 
         for entry in ctx.ledger:
@@ -107,7 +109,7 @@ class TensorParallel(Plugin):
         for region in model.modules_of(Region):
             region.claim(axis)
             if type(region) is Mlp and axis.size > 1:
-                vars(region)["forward"] = partial(self._in_pieces, region.forward)
+                seams.forward.wrap(region, self._in_pieces, by=self)
                 continue
             is_experts = isinstance(region, Experts)
             region.register_forward_pre_hook(
@@ -115,17 +117,21 @@ class TensorParallel(Plugin):
             )
             region.register_forward_hook(self._leave)
             if "heads" in region.units:
-                region.first_head = shares.of(region, "heads")[0].start
+                seams.first_head.replace(region, shares.of(region, "heads")[0].start, by=self)
         if self.options.sequence_parallel:
             for mixture in model.modules_of(MixtureOfExperts):
                 mixture.gate.register_forward_hook(self._gather_scores)
         for embedding in model.modules_of(Embedding):
-            embedding.vocab_start = even_share(embedding.vocab, axis.size, self._group.index).start
+            seams.vocab_start.replace(
+                embedding, even_share(embedding.vocab, axis.size, self._group.index).start, by=self
+            )
             embedding.register_forward_hook(self._leave)
         for head in model.modules_of(Head):
-            head.vocab_start = even_share(model.spec.vocab, axis.size, self._group.index).start
+            seams.vocab_start.replace(
+                head, even_share(model.spec.vocab, axis.size, self._group.index).start, by=self
+            )
             head.register_forward_pre_hook(self._enter_first)
-            head.combine = self._combine_softmax
+            seams.combine.replace(head, self._combine_softmax, by=self)
 
     @hookimpl
     def shard_batch(self, batch: Batch) -> None:
@@ -165,11 +171,11 @@ class TensorParallel(Plugin):
 
     def _adjust_owner(self, entry: Entry, dim: int, parts: Group) -> None:
         """Tell a module that the ranks of `parts` have shared out dimension `dim` of its weight."""
-        owner = entry.homes[0][0]
+        owner = entry.owner
         if isinstance(owner, RmsNorm):
-            owner.sum = lambda squares: copy_to(all_reduce(squares, parts), parts)
+            seams.norm_sum.replace(owner, lambda x: copy_to(all_reduce(x, parts), parts), by=self)
         elif isinstance(owner, Experts) or (isinstance(owner, Linear) and dim == 1):
-            owner.adds_bias = parts.index == 0
+            seams.adds_bias.replace(owner, parts.index == 0, by=self)
 
     def _enter_first(self, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return self._enter(arguments[0]), *arguments[1:]

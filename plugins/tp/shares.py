@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from lightron_core import Axis, Entry, Ledger, Region, even_share
+from lightron_core.api.family import Region
+from lightron_core.api.parallel import Axis, Entry, Ledger, even_share
 
 _IN_UNITS = ("heads", "kv_heads", "groups")
 _IN_COLUMNS = {"vocab": "a vocabulary of", "ffn": "an FFN width of"}

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from pydantic import Field, NonNegativeInt
 
-from lightron_core import Context, Handle, Options, Plugin, Request, Step, Trait, hookimpl
+from lightron_core.api import Options, event
+from lightron_core.api.parallel import Context, Handle, Plugin, Request, Step, Trait, hookimpl
 
 
 class TraceOptions(Options):
@@ -58,14 +59,21 @@ class Trace(Plugin):
 
     @hookimpl(wrapper=True, tryfirst=True)
     def schedule_step(self, step: Step) -> Generator[None, bool, bool]:
-        marks = [step.started, self._now()]
-        step.before_update.append(lambda: marks.append(self._now()))
-        step.after_update.append(lambda: self._report(step, [*marks, self._now()]))
+        if step.training:
+            self._marks = [step.started, self._now()]
         done = yield
         if not step.training:
             self._waits = []
             self._bytes = Counter()
         return done
+
+    @event(tryfirst=True)
+    def before_update(self) -> None:
+        self._marks.append(self._now())
+
+    @event(tryfirst=True)
+    def after_update(self, step: Step) -> None:
+        self._report(step, [*self._marks, self._now()])
 
     def _now(self) -> float:
         if self._ctx.device.type == "cuda":

@@ -8,8 +8,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lightron_core import ExpertGroups, fused
-from lightron_core.model import activations, experts, head, rotary
+from lightron_core.model import activations, rotary
 from lightron_plugins import fp8
+from lightron_plugins.kernels import inductor
 from lightron_plugins.optimizers import adamw_bf16
 
 pytestmark = pytest.mark.cuda_build
@@ -22,7 +23,7 @@ def gpu(*shape, dtype=torch.bfloat16):
 
 def loss_inputs(tokens, words):
     columns = (gpu(tokens, 1, dtype=dtype) for dtype in (FP32, torch.long, torch.bool))
-    return gpu(tokens, words), *columns
+    return gpu(tokens, words), *columns, gpu(dtype=FP32)
 
 
 def rope_inputs(tokens, width):
@@ -40,16 +41,16 @@ def adamw_inputs(rows, width):
 
 # A function, what makes its inputs from a number of tokens and a width, and a real width.
 KERNELS = {
-    "log-sum-exp": (head._log_sum_exp, lambda n, w: [gpu(n, w)], 128256),
-    "loss gradient": (head._to_errors, loss_inputs, 128256),
-    "RoPE": (rotary._turn_as_formula, rope_inputs, 64),
+    "log-sum-exp": (inductor._log_sum_exp, lambda n, w: [gpu(n, w)], 128256),
+    "loss gradient": (inductor._to_gradient, loss_inputs, 128256),
+    "RoPE": (rotary.turn_as_formula, rope_inputs, 64),
     "gating": (activations._gate, lambda n, w: ["silu", gpu(4, n, w), gpu(4, n, w)], 8192),
     "gating backward": (
         activations._gate_backward,
         lambda n, w: ["silu", *(gpu(n, w) for _ in range(3))],
         768,
     ),
-    "experts' gradients": (experts._add_in_one_pass, sums_inputs, 768 * 128),
+    "experts' gradients": (inductor._add_in_one_pass, sums_inputs, 768 * 128),
     "fp8 rows": (fp8.quantise, lambda n, w: [gpu(n, w)], 4096),
     "fp8 columns": (fp8.quantise, lambda n, w: [gpu(n // 16 * 16, w).T], 4096),
     "AdamW": (adamw_bf16._step, lambda n, w: adamw_inputs(8 * n, w), 128),

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from helpers import stack
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
+from helpers import OWN_FAMILIES, stack
+from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transports import check_devices
@@ -21,12 +21,12 @@ from lightron_core.engine.stack import Stack
 from lightron_core.engine.step import Step
 from lightron_core.loading.source import resolve_model
 from lightron_core.model import experts
-from lightron_core.model.family import FAMILIES
 from lightron_core.model.linear import ACCUMULATION
-from lightron_core.plan.rehearsal import _SilentNetwork
 from lightron_core.run.assembly import assemble
 from lightron_core.run.preflight import pretend_rank
 from lightron_core.testing import tiny_config
+from lightron_plugins.commands.plan.meter import Meter
+from lightron_plugins.commands.plan.rehearsal import SilentNetwork
 from lightron_plugins.pp.links import Link
 
 pytestmark = pytest.mark.cuda_build
@@ -57,7 +57,9 @@ def no_driver(monkeypatch):
             return list(holders(self))
 
     monkeypatch.setattr(WholeMatrices, "_holders", real_holders)
-    monkeypatch.setattr(ACCUMULATION, "faster", [])  # torch 2.11 cannot fake addmm's out_dtype
+    monkeypatch.setattr(
+        ACCUMULATION, "kernels", lambda _: []
+    )  # torch 2.11 cannot fake addmm's out_dtype
     with torch.autograd.set_multithreading_enabled(False):
         yield
 
@@ -82,10 +84,10 @@ class HostReads(TorchDispatchMode):
     def declared(self, counts):
         """Takes the place of the test by which `read_counts` skips its read."""
         self.found[COUNTS] += counts.is_cuda
-        return is_fake(counts)
+        return not is_fake(counts)
 
 
-class StrictNetwork(_SilentNetwork):
+class StrictNetwork(SilentNetwork):
     @hookimpl
     def communicate(self, ctx, request):
         check_devices(ctx, request)
@@ -99,24 +101,25 @@ def host_reads_in_a_step(config, ranks=1, rank=0):
     row = {"input_ids": np.arange(24), "targets": np.arange(24), "positions": np.arange(24) % 7}
     with pretend_rank(rank, ranks):
         plugins = Stack(config.plugins, StrictNetwork({}))
-        trainer = assemble(config, resolve_model(config.model), GPU, stack=plugins)
+        trainer = assemble(config, resolve_model(config.model), GPU, stack=plugins).trainer
         batches = [collate([row, row], 1, ()) for _ in range(2)]
         for batch in batches:
             plugins.shard_batch(ctx=trainer.ctx, batch=batch)
             batch.move_to(torch.device("cpu"))
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with Meter():
             trainer.allocate()
-            for tensors in (each for batch in batches for each in (batch.fields, batch.extras)):
-                tensors |= {name: tensor.to(GPU) for name, tensor in tensors.items()}
+            for batch in batches:
+                batch.fields = {name: tensor.to(GPU) for name, tensor in batch.fields.items()}
+                batch.scored = batch.scored.to(GPU)
             step = Step(trainer.ctx, trainer.model, 1, batches, 96, 96, True, 0.0)
-            with HostReads() as reads, patch.object(experts, "is_fake", reads.declared):
+            with HostReads() as reads, patch.object(experts, "has_values", reads.declared):
                 trainer.run_passes(step)
-                trainer.sum_figures(step, stop=False)
+                trainer.sum_totals(step, stop=False)
             trainer.optimizer.apply(1e-3, 0.5)
     return set(+reads.found)
 
 
-@pytest.mark.parametrize("family", FAMILIES.bundled())
+@pytest.mark.parametrize("family", OWN_FAMILIES)
 def test_each_family(tmp_path, family):
     """Tiny experts are too narrow for the grouped matmul, so their counts are read."""
     assert host_reads_in_a_step(tiny_config(tmp_path, [], family)) <= {COUNTS}

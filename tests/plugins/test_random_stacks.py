@@ -9,7 +9,7 @@ import random
 
 import pytest
 import torch
-from helpers import SEVEN, metrics, quick_only, save_reference, stored
+from helpers import OWN_FAMILIES, SEVEN, metrics, quick_only, save_reference, stored
 
 from lightron_core.checkpoint.folder import checkpoint_in
 from lightron_core.model.family import FAMILIES
@@ -35,7 +35,7 @@ def draw_sizes(rng):
 def draw_newer_model(rng, sizes):
     """A family's own tiny model, if it can be split so."""
     while True:
-        family = rng.choice(sorted(set(FAMILIES.bundled()) - set(LLAMA_LIKE)))
+        family = rng.choice(sorted(set(OWN_FAMILIES) - set(LLAMA_LIKE)))
         own = FAMILIES.find(family).component.test_config
         own = own.get("text_config", own)
         is_sparse = "num_experts" in own or "n_routed_experts" in own

@@ -59,7 +59,9 @@ def surface():
             found[path] = parameters(value) if inspect.isfunction(value) else None
             if inspect.isclass(value) and value.__module__.startswith("lightron"):
                 found |= {f"{path}.{member}": each for member, each in members(value).items()}
-    for name, command in get_command(cli.app).commands.items():
+    group = get_command(cli.app)
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
         found |= {f"lightron {name} {flag}": None for each in command.params for flag in each.opts}
     for section, schema in lightron_core.Config.model_json_schema()["$defs"].items():
         found |= {f"key {section}.{key}": None for key in schema["properties"]}

@@ -5,7 +5,9 @@ Each element is updated by itself, so the optimizer need not know how its tensor
 
 from collections.abc import Sequence
 
-from lightron_core import Context, Entry, Optimizer, Options, Update
+from lightron_core.api import Options
+from lightron_core.api.learning import Optimizer, Update
+from lightron_core.api.parallel import Context, Entry
 
 
 class AdEMAMixOptions(Options):

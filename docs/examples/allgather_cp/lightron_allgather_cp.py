@@ -9,20 +9,18 @@ Each rank holds a slice of every row. Its queries stay, and meet the whole row's
 import torch
 from torch import Tensor
 
-from lightron_core import (
-    Attention,
+from lightron_core.api.family import Attention, Decoder, Mask, attend
+from lightron_core.api.parallel import (
     AxisOptions,
     Batch,
     Context,
-    Decoder,
     Layout,
-    Mask,
     Plugin,
     Trait,
     all_gather,
-    attend,
     even_share,
     hookimpl,
+    seams,
 )
 
 
@@ -45,7 +43,7 @@ class AllGatherCp(Plugin):
     def wrap_model(self, ctx: Context, model: Decoder) -> None:
         self.group = ctx.mesh.group(ctx.mesh.axes[self.name])
         for attention in model.modules_of(Attention):
-            attention.kernel = self.kernel
+            seams.attention_kernel.replace(attention, self.kernel, by=self)
             attention.claim(ctx.mesh.axes[self.name])  # `attend` applies a mask's sinks and cap
 
     @hookimpl

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from lightron_core import Context, Handle, Plugin, Request, hookimpl
+from lightron_core.api.parallel import Context, Handle, Plugin, Request, hookimpl
 
 
 class Compress(Plugin):

@@ -10,7 +10,17 @@ from collections.abc import Generator
 import torch
 from pydantic import PositiveFloat, PositiveInt
 
-from lightron_core import AxisOptions, Context, Layout, Plugin, Role, Step, Trait, hookimpl
+from lightron_core.api import event
+from lightron_core.api.parallel import (
+    AxisOptions,
+    Context,
+    Layout,
+    Plugin,
+    Role,
+    Step,
+    Trait,
+    hookimpl,
+)
 
 
 class DiLoCoOptions(AxisOptions):
@@ -43,15 +53,18 @@ class DiLoCo(Plugin):
                 self.replicas[entry] = ctx.mesh.group(*axes)
 
     @hookimpl(wrapper=True)
-    def schedule_step(self, ctx: Context, step: Step) -> Generator[None, bool, bool]:
+    def schedule_step(self, ctx: Context) -> Generator[None, bool, bool]:
         state = ctx.ledger.rank_state
         for entry in ctx.ledger.trained():
             if f"anchor/{entry.name}" not in state:  # a new run, or a new layout
                 state[f"anchor/{entry.name}"] = entry.tensor.detach().clone()
                 state[f"velocity/{entry.name}"] = torch.zeros_like(entry.tensor)
-        if step.number % self.options.every == 0:
-            step.after_update.append(lambda: self.meet(ctx))
         return (yield)
+
+    @event
+    def after_update(self, ctx: Context, step: Step) -> None:
+        if step.number % self.options.every == 0:
+            self.meet(ctx)
 
     @torch.no_grad()
     def meet(self, ctx: Context) -> None:

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightron_core import Batch, Family, Layer, Spec, hidden_norm, read_spec
+from lightron_core.api.family import Family, Layer, Spec, hidden_norm, read_spec
+from lightron_core.api.parallel import Batch
 
 
 class Exaone4Layer(Layer):

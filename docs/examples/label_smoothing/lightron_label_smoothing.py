@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightron_core import Objective, Options, Prediction, Terms, Vocabulary
+from lightron_core.api import Options
+from lightron_core.api.learning import Objective, Prediction, Terms, Vocabulary
 
 
 class SmoothingOptions(Options):

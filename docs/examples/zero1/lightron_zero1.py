@@ -10,7 +10,8 @@ from operator import itemgetter
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightron_core import (
+from lightron_core.api import event
+from lightron_core.api.parallel import (
     AxisOptions,
     Context,
     Entry,
@@ -18,7 +19,6 @@ from lightron_core import (
     Layout,
     Plugin,
     Role,
-    Step,
     Trait,
     hookimpl,
 )
@@ -52,17 +52,17 @@ class Zero1(Plugin):
                     self.groups[entry] = group
 
     @hookimpl(wrapper=True)
-    def schedule_step(self, step: Step) -> Generator[None, bool, bool]:
+    def schedule_step(self) -> Generator[None, bool, bool]:
         # Gathering before each step also serves the first weights and those of a checkpoint.
         for entry, group in self.groups.items():
             weight = entry.parameter.detach()
             whole = padded(weight, -len(weight) % group.size)
             group.all_gather(whole, whole.chunk(group.size)[group.index], "parameter").wait()
             weight.copy_(whole[: len(weight)])
-        step.gradients_final.insert(0, self.reduce)  # before other plugins read them
         return (yield)
 
-    def reduce(self, entries: list[Entry]) -> None:
+    @event(tryfirst=True)  # before other plugins read them
+    def gradients_final(self, entries: list[Entry]) -> None:
         for entry in entries:
             if (group := self.groups.get(entry)) and (gradient := entry.parameter.grad) is not None:
                 whole = padded(gradient, -len(gradient) % group.size)

@@ -11,15 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from lightron_core.batches import Row
-from lightron_core.data.examples import Tokens, end_to_end, part_of
+from lightron_core.data.examples import Record, Tokens, end_to_end, part_of
 from lightron_core.data.order import shuffled
 from lightron_core.data.packing import Packing, make_row
-from lightron_core.data.records import Record
 from lightron_core.data.stream.shards import Shards
 from lightron_core.data.tokens import in_batches
-from lightron_core.data.values import error_at
 from lightron_core.engine.mesh import stable_seed
-from lightron_core.errors import ReadError
+from lightron_core.errors import ReadError, error_at
 from lightron_core.remote import retried
 
 Encode = Callable[[list[Record]], list[tuple[str, Tokens]]]

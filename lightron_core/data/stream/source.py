@@ -10,21 +10,15 @@ import numpy as np
 
 from lightron_core.batches import Row
 from lightron_core.cache import digest
-from lightron_core.config import Config
-from lightron_core.config.data import SourceOptions
-from lightron_core.data.examples import Tokens
+from lightron_core.data.examples import Record, Tokens
+from lightron_core.data.in_place import no_separator
+from lightron_core.data.inputs import Input
 from lightron_core.data.packing import Packing
-from lightron_core.data.prepared import refuse_columns
-from lightron_core.data.records import Columns, Record
-from lightron_core.data.sources import find_sources, reading_of
 from lightron_core.data.stream.lane import Cursor, Lane
 from lightron_core.data.stream.shards import Shards
-from lightron_core.data.token_files import no_separator
-from lightron_core.data.tokens import check_highest_id, encode_records, how_encoded, make_encoder
+from lightron_core.data.tokens import check_highest_id
 from lightron_core.engine.mesh import stable_seed
 from lightron_core.errors import LightronError, counted
-from lightron_core.loading.source import ModelSource
-from lightron_core.model.objective import Objective
 
 _BYTES_A_LANE = 8 << 20  # at least. A small source has one lane, and so exact epochs
 _SAMPLE_RECORDS, _SAMPLE_SHARDS = 32, 64
@@ -38,26 +32,12 @@ class _Use(NamedTuple):
 
 
 class StreamedSource:
-    def __init__(
-        self,
-        options: SourceOptions,
-        config: Config,
-        model: ModelSource,
-        objective: Objective,
-        place: str,
-    ) -> None:
-        dataset = config.dataset
-        found = find_sources(options, place, model.hub)
-        if found[0].kind == "token files":
-            refuse_columns(objective, place)
-        self._name = f"{place}: {options.name}"
-        self._vocab = model.vocab_size
-        self._columns = Columns(options.columns, objective, options.ignored_columns)
-        self._settings = how_encoded(options, config, model, objective)
-        self._separator = options.separator_id
-        self._encoder = make_encoder(config, model)
-        reading = reading_of(options, self._columns, dataset.packing)
-        self._shards = shards = Shards(found, options, reading, model.vocab_size)
+    def __init__(self, data: Input, seed: int) -> None:
+        dataset, self._data = data.dataset, data
+        self._name = f"{data.place}: {data.options.name}"
+        self.settings = data.how_encoded()
+        with data.naming_place():
+            self._shards = shards = Shards(data.records.parts())
         most = min(dataset.lanes, len(shards), shards.size // _BYTES_A_LANE)
         self.lanes = max(1, most) if dataset.shuffle else 1
         self.facts = self._sample()
@@ -66,7 +46,7 @@ class StreamedSource:
         )
         self.first_key = self.key
         """Its key when the run began. That decides its order, also after the data was mended."""
-        self._run_seed = config.training.seed if dataset.shuffle else None
+        self._run_seed = seed if dataset.shuffle else None
         self._uses: list[_Use] = []
         self._saved: dict[int, Cursor] = {}
         self._open: dict[int, Lane] = {}
@@ -80,7 +60,7 @@ class StreamedSource:
         self, turn: int, packing: Packing, cross_document: bool, like: "StreamedSource"
     ) -> None:
         """From `turn` on, encode records as the stream `like` does."""
-        if self._uses and self._uses[-1].like._settings == like._settings:
+        if self._uses and self._uses[-1].like.settings == like.settings:
             like = self._uses[-1].like
         self._uses.append(_Use(turn, packing, cross_document, like))
 
@@ -92,12 +72,12 @@ class StreamedSource:
             saved = self._saved.get(number, Cursor())
             share = range(number, len(self._shards), self.lanes)
             cursor = saved if saved.rows <= rows else Cursor()
-            encode = self._use_at(max(0, cursor.rows - 1), number).like._encode
+            encode = self._use_at(max(0, cursor.rows - 1), number).like.encode
             seed = None if self._run_seed is None else stable_seed(self._run_seed, self.first_key)
             lane = Lane(self._name, self._shards, encode, share, seed, cursor)
         while lane.rows <= rows:
             use = self._use_at(lane.rows, number)
-            lane.encode_with(use.like._encode)
+            lane.encode_with(use.like.encode)
             row = lane.next_row(use.packing, use.cross_document)
         self._open[number], self._saved[number] = lane, lane.cursor
         return row
@@ -117,25 +97,24 @@ class StreamedSource:
         self._saved = dict(cursors)
         self._open = {}
 
-    def _encode(self, records: list[Record]) -> list[tuple[str, Tokens]]:
-        examples = encode_records(records, self._columns, self._encoder)
+    def encode(self, records: list[Record]) -> list[tuple[str, Tokens]]:
+        examples = self._data.encode(records)
         for place, tokens in examples:
             highest = max(each.max() for each in (tokens.ids, tokens.labels) if each is not None)
-            check_highest_id(int(highest), place, self._vocab)
+            check_highest_id(int(highest), place, self._data.vocab_size)
         return examples
 
     def _sample(self) -> dict[str, Any]:
         """What the first records say of the source."""
         for number in range(min(len(self._shards), _SAMPLE_SHARDS)):
-            if found := self._encode(list(islice(self._shards.read(number), _SAMPLE_RECORDS))):
+            if found := self.encode(list(islice(self._shards.read(number), _SAMPLE_RECORDS))):
                 examples = [tokens for _, tokens in found]
-                return {
-                    "is_text": self._encoder.used_tokenizer,
-                    "is_chat": self._encoder.used_template,
+                findings = self._data.form.findings
+                findings.is_revised |= findings.is_chat  # later conversations may be, unseen
+                return findings.as_facts() | {
                     "has_labels": any(tokens.labels is not None for tokens in examples),
-                    "revised": self._encoder.revised or self._encoder.used_template,
                     "document_length": _mean_length(examples),
-                    "warnings": self._encoder.notices.warnings() + self._unseparated(examples),
+                    "warnings": findings.warnings() + self._unseparated(examples),
                     "content": digest(
                         [np.asarray(each).tolist() for t in examples for each in (t.ids, t.labels)]
                     ),
@@ -143,10 +122,11 @@ class StreamedSource:
         raise LightronError(f"{self._name} has no example that is not empty at its start.")
 
     def _unseparated(self, examples: list[Tokens]) -> list[str]:
-        if self._separator is None or any(each.ids[-1] == self._separator for each in examples):
+        separator = self._data.options.separator_id
+        if separator is None or any(each.ids[-1] == separator for each in examples):
             return []
         tokens = sum(len(each.ids) for each in examples)
-        return [no_separator(self._separator, f"the first {tokens:,} tokens")]
+        return [no_separator(separator, f"the first {tokens:,} tokens")]
 
 
 def _mean_length(examples: list[Tokens]) -> float:

@@ -9,38 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
-from lightron_core.model.attention import tiles
-from lightron_core.model.attention.mask import Mask, blank_result, merge_sinks, sinks_gradient
-from lightron_core.model.attention.table import ATTENTION, CAPPED_ATTENTION
+from lightron_core.model.attention.mask import Mask, merge_sinks, sinks_gradient
+from lightron_core.model.attention.table import kernels_for
 
 
 def attend_forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp, without autograd and without the mask's sinks."""
-    if not _has_values(q):
-        return blank_result(q, q.dtype)
-    return _kernels(q, mask).forward(q, k, v, mask)
+    return kernels_for(q, mask).forward(q, k, v, mask)
 
 
 def attend_backward(
     gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Mask
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. If the keys are one block of many, give the merged result."""
-    if not _has_values(q):
-        return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    return _kernels(q, mask).backward(gradient.contiguous(), q, k, v, out, lse, mask)
-
-
-def _kernels(q: Tensor, mask: Mask) -> Any:
-    if mask.dropout:  # only the plain form can draw the same mask again in a ring's backward
-        return tiles
-    return (CAPPED_ATTENTION if mask.cap else ATTENTION).on(q, q.shape[-1])
-
-
-def _has_values(q: Tensor) -> bool:
-    """A rank may have no heads, and `plan` needs only the shapes."""
-    return q.numel() > 0 and not (q.is_cpu and is_fake(q))
+    return kernels_for(q, mask).backward(gradient.contiguous(), q, k, v, out, lse, mask)
 
 
 class _Attend(torch.autograd.Function):

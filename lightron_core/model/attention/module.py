@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from lightron_core.batches import Batch
 from lightron_core.engine.opaque import opaque
@@ -45,9 +44,7 @@ class Attention(Region, TokenMixer):
         self.head_dim, self.window, self.dropout = spec.head_dim, window, spec.dropout
         self._scale, self._cap = spec.score_scale, spec.score_cap
         self.kernel: Attend = attend
-        """The inner seam, which one plugin may replace."""
         self.exchange: Attend = lambda q, k, v, mask: self.kernel(q, k, v, mask)
-        """The outer seam, which any number may wrap."""
         self._own_exchange = self.exchange
 
     @property
@@ -81,13 +78,8 @@ class Attention(Region, TokenMixer):
     @opaque(like=lambda self, q, k, v, batch: q)
     def _through_seams(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        seed = _draw_seed(self.first_head) if dropout else 0
+        seed = int(torch.randint(1 << 60, ())) + self.first_head * 1_000_003 if dropout else 0
         # A copy, since a plugin that shards the parameter may free it before backward.
         sinks = None if self.sinks is None else self.sinks.clone()
         mask = Mask(batch.places, batch.places, self.window, dropout, seed, self._cap, sinks)
         return self.exchange(q, k, v, mask)
-
-
-def _draw_seed(salt: int) -> int:
-    with unset_fake_temporarily():  # as under `plan`
-        return int(torch.randint(1 << 60, ())) + salt * 1_000_003

@@ -1,4 +1,4 @@
-"""Attention's kernels, fastest first. Each has `forward` and `backward` as in tiles.py."""
+"""Attention as an operation. A kernel for it has `forward` and `backward` as in tiles.py."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,41 +9,9 @@ import torch
 from torch import Tensor
 
 from lightron_core.batches import PADDING, Places
-from lightron_core.model import gpu
-from lightron_core.model.attention import cudnn, flash, flash4, tiles
-from lightron_core.model.attention.flex import Flex
-from lightron_core.model.attention.mask import Mask
-from lightron_core.model.kernels import Kernel, Operation
-
-
-class _OnFlash:
-    """Runs `kernels` while torch's flash operators stand for one version of FlashAttention."""
-
-    def __init__(self, kernels: Any, version: str | None) -> None:
-        self._kernels, self._version = kernels, version
-        self._select()
-
-    def forward(self, *arguments: Any) -> Any:
-        self._select()
-        return self._kernels.forward(*arguments)
-
-    def backward(self, *arguments: Any) -> Any:
-        self._select()
-        return self._kernels.backward(*arguments)
-
-    def _select(self) -> None:
-        registry = torch.nn.attention
-        if registry.current_flash_attention_impl() == self._version:
-            return
-        if self._version:
-            registry.activate_flash_attention_impl(self._version)
-        else:
-            registry.restore_flash_attention_impl()
-
-
-def _load(kernels: Any, version: str | None, generations: range, device: torch.device) -> Any:
-    is_there = gpu.has_bf16(device) and gpu.generation(device) in generations
-    return _OnFlash(kernels, version) if is_there else None
+from lightron_core.model.attention import tiles
+from lightron_core.model.attention.mask import Mask, blank_result
+from lightron_core.model.kernels import Operation
 
 
 def _masks(cap: float | None) -> list[Mask]:
@@ -58,12 +26,12 @@ def _masks(cap: float | None) -> list[Mask]:
 
 
 def _exercise(
-    kernels: Any, draw: Callable[..., Tensor], head_dim: int, cap: float | None = None
+    kernels: Any, random: Callable[..., Tensor], head_dim: int, cap: float | None = None
 ) -> list[Tensor]:
     results = []
     for mask in _masks(cap):
-        q, gradient = (draw(2, len(mask.queries.index), 4, head_dim) for _ in range(2))
-        k, v = (draw(2, len(mask.keys.index), 2, head_dim) for _ in range(2))
+        q, gradient = (random(2, len(mask.queries.index), 4, head_dim) for _ in range(2))
+        k, v = (random(2, len(mask.keys.index), 2, head_dim) for _ in range(2))
         first, stop = mask.visible()
         sees = torch.from_numpy(first < stop).to(q.device)
         out, lse = kernels.forward(q, k, v, mask)
@@ -77,20 +45,26 @@ def _exercise(
     return results
 
 
-ATTENTION = Operation(
-    "attention",
-    tiles,
-    [
-        Kernel("FlashAttention-3", partial(_load, flash, "FA3", range(9, 10))),
-        Kernel("FlashAttention-4", flash4.load),
-        Kernel("cuDNN and FlashAttention-2", partial(_load, cudnn, None, range(9, 99))),
-        Kernel("FlashAttention-2", partial(_load, flash, None, range(8, 99)), is_assumed=True),
-    ],
-    _exercise,
-)
+class _ShapesOnly:
+    @staticmethod
+    def forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return blank_result(q, q.dtype)
+
+    @staticmethod
+    def backward(_: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(map(torch.zeros_like, arguments[:3]))
+
+
+ATTENTION = Operation("attention", tiles, [], _exercise, shapes_only=_ShapesOnly)
 CAPPED_ATTENTION = Operation(
-    "capped attention",
-    tiles,
-    [Kernel("FlexAttention", lambda device: Flex() if gpu.has_bf16(device) else None)],
-    partial(_exercise, cap=2.0),
+    "capped attention", tiles, [], partial(_exercise, cap=2.0), shapes_only=_ShapesOnly
 )
+
+
+def kernels_for(q: Tensor, mask: Mask) -> Any:
+    if not q.numel():  # a rank may have no heads
+        return _ShapesOnly
+    operation = CAPPED_ATTENTION if mask.cap else ATTENTION
+    kernels = operation.on(q, q.shape[-1])
+    # Only the plain form can draw the same dropout again in a ring's backward.
+    return tiles if mask.dropout and kernels is not _ShapesOnly else kernels

@@ -15,9 +15,8 @@ from torch import Tensor
 from lightron_core.batches import to_device
 from lightron_core.model.attention.mask import Mask, blank_result
 from lightron_core.model.precision import at_least_fp32
+from lightron_core.torch_private import cpu_attention, cpu_attention_backward
 
-_fused_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_fused_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 _SHORT_ROW = 1024
 
 
@@ -81,7 +80,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor
         queries, tile_out, tile_lse = _heads_first(tile.queries, q, out, lse)
         inputs = queries, *_heads_first(tile.keys, k, v)
         if q.is_cpu and not mask.dropout and not mask.cap:
-            result = _fused_forward(*inputs, attn_mask=tile.bias(q))
+            result = cpu_attention(*inputs, attn_mask=tile.bias(q))
         else:
             result = _plain_forward(inputs, tile.bias(q), mask, number)
         tile_out.copy_(result[0])
@@ -98,7 +97,7 @@ def backward(
         tile_gradient, queries, *result = _heads_first(tile.queries, gradient, q, out, lse)
         inputs = queries, *_heads_first(tile.keys, k, v)
         if q.is_cpu and not mask.dropout and not mask.cap:
-            parts = _fused_backward(
+            parts = cpu_attention_backward(
                 tile_gradient, *inputs, *result, 0.0, False, attn_mask=tile.bias(q)
             )
         else:

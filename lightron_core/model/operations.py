@@ -1,0 +1,30 @@
+"""The operations of the core's blocks, each with what a kernel for it must be.
+
+`operation.plain` is the reference. Shapes end in the last dimensions that matter.
+"""
+
+from lightron_core.model import activations, experts, head, linear, rotary
+from lightron_core.model.attention import table
+
+attention = table.ATTENTION
+"""An object with `forward` and `backward` as `attend_forward` and `attend_backward`."""
+capped_attention = table.CAPPED_ATTENTION
+"""The same, for a mask with a `cap`."""
+gating = activations.GATING
+"""Two functions: (activation, gate, up) to the product, and with its gradient to theirs."""
+rotation = rotary.ROTATION
+"""(x [rows, length, heads, d], cos, sin, direction) to x turned forward (1) or back (-1)."""
+rotation_formula = rotary.turn_as_formula
+"""The same function without writes in place, for a compiler."""
+products = linear.PRODUCTS
+"""From (x, weight) to the `matmul` for the three products of that linear layer."""
+accumulation = linear.ACCUMULATION
+"""(total in fp32, left, right, scale) to `total` with `scale * left @ right` added in place."""
+logits = head.LOGITS
+"""(out [tokens, vocab], x, matrix) to `out`, filled with `x @ matrix.T`."""
+loss = head.LOSS
+"""(logits, target, whether it is in this slice, combine, scale) to the loss and its gradient."""
+grouped_experts = experts.GROUPED
+"""True, if the device has torch's grouped matmul."""
+expert_sums = experts.EXPERT_SUMS
+"""(totals, products, counts): adds the products of the experts that have tokens."""

@@ -1,1 +1,0 @@
-"""`lightron verify`: a stack and one process side by side."""

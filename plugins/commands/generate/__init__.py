@@ -1,0 +1,42 @@
+"""`lightron generate`."""
+
+from typing import Annotated
+
+import typer
+
+from lightron_core.api import Console
+from lightron_core.api.commands import Command
+from lightron_plugins.commands.export import Trust
+
+
+class Generate(Command):
+    """Continue a text, or answer it through the chat template."""
+
+    def run(
+        self,
+        model: Annotated[str, typer.Argument(help="A run, checkpoint, model folder or hub name.")],
+        prompt: Annotated[str, typer.Argument(help="The text to continue, or the question.")],
+        system: Annotated[str | None, typer.Option(help="A system prompt for the chat.")] = None,
+        chat: Annotated[bool | None, typer.Option(help="By default, if it has a template.")] = None,
+        max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 200,
+        temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest.")] = 0.0,
+        seed: Annotated[int, typer.Option(help="Of the draws at a temperature above 0.")] = 0,
+        trust_remote_code: Annotated[
+            bool, typer.Option("--trust-remote-code", help="Let the model's own Python code run.")
+        ] = False,
+        trust: Trust = None,
+    ) -> None:
+        from lightron_plugins.commands.generate.generation import generate
+
+        text = generate(
+            model,
+            prompt,
+            system=system,
+            trusted=trust or (),
+            chat=chat,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            seed=seed,
+            trust_remote_code=trust_remote_code,
+        )
+        Console().say(text)

@@ -1,0 +1,149 @@
+"""Rough memory and time of a stack of the bundled plugins, by which the search ranks them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lightron_core.api.family import Spec
+from lightron_core.api.tools import TrainingOptions
+from lightron_plugins.commands.plan.machines import Machine
+from lightron_plugins.commands.plan.timing import Transfer, step_timing
+
+
+@dataclass(frozen=True)
+class Candidate:
+    tp: int
+    cp: int
+    ep: int
+    pp: int
+    shards: int
+    copies: int
+    micro_batch_size: int
+    recompute: bool
+
+    def uses_ring(self, spec: Spec) -> bool:
+        return spec.kv_heads % (self.tp * self.cp) != 0
+
+    def plugins(self, spec: Spec) -> list[Any]:
+        context = "cp-ring" if self.uses_ring(spec) else "cp-ulysses"
+        sized = {"tp": self.tp, context: self.cp, "ep": self.ep, "pp": self.pp}
+        plugins: dict[str, Any] = {name: {"size": size} for name, size in sized.items() if size > 1}
+        if self.tp > 1:
+            plugins["tp"]["sequence_parallel"] = True
+        if self.shards * self.cp > 1:
+            plugins["fsdp2"] = {"size": self.shards}
+        if self.copies > 1:
+            plugins["ddp"] = {"size": self.copies}
+        stack = [{name: options} for name, options in plugins.items()]
+        return ["recompute", *stack] if self.recompute else stack
+
+
+class ModelSizes(NamedTuple):
+    spec: Spec
+    dense: float
+    experts: float
+    """The weights of an average layer, outside its experts and in them."""
+    flops: float
+    """For one token."""
+    width: int
+    """The bytes of one number among the activations."""
+    trained: float
+    """The share of the weights that learn."""
+
+
+class Estimate:
+    """Of the fullest rank of a candidate."""
+
+    def __init__(
+        self, stack: Candidate, model: ModelSizes, training: TrainingOptions, machine: Machine
+    ) -> None:
+        self._stack, self._model, self._machine = stack, model, machine
+        spec = model.spec
+        rows = math.ceil(training.global_batch_size / (stack.shards * stack.copies))
+        self._step_tokens = rows * training.seq_length
+        self._micro_batches = math.ceil(rows / stack.micro_batch_size)
+        self._pass_tokens = stack.micro_batch_size * training.seq_length / stack.cp
+        self._layers = math.ceil(spec.layers / stack.pp)
+        self._sparse_share = len(spec.sparse_layers) / spec.layers
+        self._attention_width = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
+
+        # Counts of weights, after `tp`, `ep` and `pp` have cut them.
+        self._layer_weights = (model.dense + model.experts / stack.ep) / stack.tp
+        self._table = spec.vocab * spec.hidden / stack.tp
+        tables = 1 if spec.tied or stack.pp > 1 else 2
+        dense = self._layers * model.dense / stack.tp + tables * self._table
+        experts = self._layers * model.experts / stack.tp / stack.ep
+        # `fsdp2` then shards them, the experts over fewer ranks.
+        self._sharers = stack.shards * stack.cp
+        expert_sharers = self._sharers // math.gcd(self._sharers, stack.ep)
+        self._own_weights = dense / self._sharers + experts / expert_sharers
+        self._others_weights = dense + experts - self._own_weights
+
+    def memory(self) -> float:
+        trained = self._model.trained
+        # A trained weight has four numbers in fp32: itself, its gradient and two moments.
+        state = (16 * trained + max(2, self._model.width) * (1 - trained)) * self._own_weights
+        gathered = (2 + 8 * trained) * self._table + (4 + 4 * trained) * self._layer_weights
+        return state + gathered + self._activations()
+
+    def seconds(self) -> float:
+        stack, head = self._stack, self._model.spec.head_flops
+        layers = (self._model.flops - head) * (4 / 3 if stack.recompute else 1)
+        flops = (layers + head) * self._step_tokens / (stack.tp * stack.cp * stack.pp)
+        idle = (stack.pp - 1) / (self._micro_batches + stack.pp - 1)
+        transfers = [*self._activation_transfers(), *self._state_transfers()]
+        return step_timing(flops, idle, transfers, self._machine).seconds
+
+    def _activations(self) -> float:
+        stack, spec, sparse = self._stack, self._model.spec, self._sparse_share
+        ffn = sparse * spec.expert_ffn * spec.top_k + (1 - sparse) * spec.ffn
+        # For each token, a layer keeps both gathered inputs whole, and its share of all else.
+        whole = 2 * spec.hidden * (1 + sparse * spec.top_k)
+        layer = whole + (2 * spec.hidden + self._attention_width + 4 * ffn) / stack.tp
+        held = self._layers * min(self._micro_batches, stack.pp)
+        numbers = held * spec.hidden / stack.tp + layer if stack.recompute else held * layer
+        return numbers * self._pass_tokens * self._model.width
+
+    def _activation_transfers(self) -> list[Transfer]:
+        stack, spec = self._stack, self._model.spec
+        if stack.uses_ring(spec):
+            context: float = 2 * spec.kv_heads * spec.head_dim * (stack.cp - 1)
+        else:
+            context = self._attention_width * _others(stack.cp)
+        routed = 2 * self._sparse_share * spec.top_k * spec.hidden
+        # For each token, layer and pass: the numbers sent, and the ranks that they travel among.
+        in_layers = [
+            (4 * spec.hidden * _others(stack.tp), stack.tp),
+            (context / stack.tp, stack.tp * stack.cp),
+            (routed * _others(stack.ep), stack.tp * stack.ep),
+        ]
+        of_a_number = self._pass_tokens * self._model.width * self._micro_batches
+        passes = self._layers * (3 if stack.recompute else 2)
+        transfers = [
+            Transfer(numbers * of_a_number * passes, self._crosses(span), "activation")
+            for numbers, span in in_layers
+        ]
+        if stack.pp > 1:
+            transfers.append(Transfer(2 * of_a_number * spec.hidden / stack.tp, True, "activation"))
+        return transfers
+
+    def _state_transfers(self) -> list[Transfer]:
+        stack, trained = self._stack, self._model.trained
+        span = stack.tp * self._sharers
+        # In each micro-batch, weights are gathered twice and gradients are reduced in fp32.
+        sharded = self._others_weights * (2 * self._model.width + 4 * trained) * self._micro_batches
+        summed = 8 * trained * self._own_weights * _others(stack.copies)
+        return [
+            Transfer(sharded, self._crosses(span), "parameter"),
+            Transfer(summed, self._crosses(span * stack.copies), "gradient"),
+        ]
+
+    def _crosses(self, span: int) -> bool:
+        stack = self._stack
+        ranks = stack.tp * stack.cp * stack.pp * stack.shards * stack.copies
+        return self._machine.is_crossed_by(span, ranks)
+
+
+def _others(ranks: int) -> float:
+    """The share of a tensor that the other ranks hold."""
+    return (ranks - 1) / ranks

@@ -1,0 +1,142 @@
+"""Runs one rank of the real stack on fake tensors, and counts its memory and its traffic."""
+
+from collections import Counter
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightron_core import Config
+from lightron_core.api.family import Model
+from lightron_core.api.parallel import Handle, Plugin, Request, Step, Trait, hookimpl, seams
+from lightron_core.api.tools import (
+    ModelSource,
+    Stack,
+    assemble,
+    attach_second,
+    pretend_rank,
+    read_header,
+    resolve_second,
+)
+from lightron_plugins.commands.plan.abridged import Abridger, CannotAbridge
+from lightron_plugins.commands.plan.meter import Meter
+
+
+class Route(NamedTuple):
+    axis: str
+    purpose: str
+    ranks: tuple[int, ...]
+    """Groups along different parts of one axis share its name, but not its links."""
+
+
+@dataclass
+class Usage:
+    """Of one rank in one step, in bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    peak: int
+    traffic: Counter[Route]
+    on_host: int = 0
+    """The state that a plugin offloads from the device."""
+
+
+class SilentNetwork(Plugin):
+    """Takes torch.distributed's place. Other stages' activations are shaped like this one's."""
+
+    def __init__(self, headers: dict[int, Tensor]) -> None:
+        super().__init__("network", "plan", None)
+        self.traffic: Counter[Route] = Counter()
+        self._headers = headers
+
+    @hookimpl(wrapper=True, specname="communicate")
+    def count(self, request: Request) -> Any:
+        group = request.group
+        self.traffic[Route(group.name, request.purpose, group.ranks)] += request.bytes_sent
+        return (yield)
+
+    @hookimpl
+    def communicate(self, request: Request) -> Handle:
+        if request.purpose == "shape":
+            self._headers |= {read_header(header)[0]: header for _, header in request.sends}
+            for _, header in request.receives:
+                header.copy_(self._headers[read_header(header)[0]])
+        # As long as a real handle lives, so do its buffers.
+        return Handle(lambda: request)
+
+
+class _Metered(Plugin):
+    """Runs a step's passes on fake tensors. Its rows are made before that, and stay real."""
+
+    does = (Trait.ONLY_WATCHES,)
+
+    def __init__(self, meter: Meter, traffic: Counter[Route], abridges: bool) -> None:
+        super().__init__("meter", "plan", None)
+        self._meter, self._traffic, self._abridges = meter, traffic, abridges
+
+    @hookimpl(wrapper=True)
+    def schedule_step(self, step: Step) -> Generator[None, bool, bool]:
+        if step.training and self._abridges:
+            abridger = Abridger(step, self._meter, self._traffic)
+            seams.forward_pass.wrap(step, abridger.forward, by=self)
+            seams.backward_pass.wrap(step, abridger.backward, by=self)
+        with self._meter:
+            return (yield)
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _full_row(model: Model, length: int) -> dict[str, np.ndarray]:
+    row = {name: np.zeros(length) for name in ("input_ids", "targets", *model.extra_fields)}
+    return row | {"positions": np.arange(length)}
+
+
+def rehearse(
+    config: Config, source: ModelSource, rank: int, ranks: int, headers: dict[int, Tensor]
+) -> Usage:
+    """One step on full rows. Rehearse the first stage first: `headers` carries its shapes on."""
+    try:
+        return _rehearse(config, source, rank, ranks, headers, abridged=True)
+    except CannotAbridge:
+        return _rehearse(config, source, rank, ranks, headers, abridged=False)
+
+
+def _rehearse(
+    config: Config,
+    source: ModelSource,
+    rank: int,
+    ranks: int,
+    headers: dict[int, Tensor],
+    abridged: bool,
+) -> Usage:
+    network, meter = SilentNetwork(headers), Meter()
+    stand_ins = network, _Metered(meter, network.traffic, abridged)
+    with pretend_rank(rank, ranks), torch.compiler.set_stance("force_eager"):
+        stack = Stack(config.plugins, *stand_ins)
+        trainer = assemble(config, source, torch.device("cpu"), stack=stack).trainer
+        second = attach_second(trainer, resolve_second(trainer, source), None, *stand_ins)
+        ledger = trainer.ctx.ledger
+        with meter:
+            for each in filter(None, (trainer, second)):
+                each.allocate()
+            moments = [m for e in ledger.trained() for m in trainer.optimizer.moments(e).values()]
+        row = _full_row(trainer.model, config.training.seq_length)
+        total = config.training.global_batch_size
+        rows = [[row] * len(part) for part in trainer.deal(range(total))]
+        step = trainer.forward_backward(1, rows, total)
+        with meter:
+            trainer.sum_totals(step)
+    held = [*ledger.held(), *(second.ctx.ledger.held() if second else ())]
+    weights, gradients = (_bytes(e.tensor for e in each) for each in (held, ledger.trained()))
+    traffic = network.traffic
+    if trainer.ctx.offloads_state and config.training.device != "cpu":
+        # Gradients go too, but not all may exist at the peak, so they stay counted.
+        state = weights + _bytes(moments)
+        return Usage(0, gradients, 0, meter.peak - state, traffic, on_host=state + gradients)
+    return Usage(weights, gradients, _bytes(moments), meter.peak, traffic)

@@ -1,0 +1,79 @@
+"""The counts of the data, and a few rows as the model will see them."""
+
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+from typing import Any
+
+import numpy as np
+
+from lightron_core import Config
+from lightron_core.api import Console, counted
+from lightron_core.api.family import NO_TARGET
+from lightron_core.api.learning import SIDE, make_objective
+from lightron_core.api.tools import Corpus, PhaseSchedule, in_steps, resolve_run_model
+
+Row = dict[str, np.ndarray]
+_TOKENS_SHOWN = 300
+_LABELS = {0: "chosen: ", 1: "rejected: "}
+
+
+def prepare_and_show(config: Config, rows: int) -> None:
+    console = Console()
+    source = resolve_run_model(config)
+    with console.tokenising() as progress:
+        corpus = Corpus(config, source, progress)
+    config = in_steps(config, corpus.facts.epoch_rows)
+    console.facts([*(("data", line) for line in corpus.facts.summary), *_amounts(config, corpus)])
+    for warning in corpus.facts.warnings:
+        console.warn(warning)
+    tokenizer = source.tokenizer.full if source.tokenizer and corpus.facts.is_text else None
+    for number in range(min(rows, corpus.facts.epoch_rows or rows)):
+        marks = "green" if console.is_live else "within «»"
+        console.say((f"\nRow {number + 1}, with its targets {marks}:", "bold"))
+        row = corpus.training_row(number)
+        for label, part in _parts(row):
+            console.say((label, "bold"), *_marked(part, tokenizer, console.is_live))
+        for name in make_objective(config.objective).fields:
+            given = row[name][(row["targets"] != NO_TARGET) & ~np.isnan(row[name])]
+            values = [f"{value:g}" for value, _ in groupby(given)] or ["not given"]
+            console.say((f"{name}: ", "bold"), " ".join(values[:_TOKENS_SHOWN]))
+
+
+def _amounts(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
+    training = config.training
+    if packed := [each.facts for each in corpus.training]:
+        targets, tokens = (sum(facts[key] for facts in packed) for key in ("targets", "tokens"))
+        yield "targets", f"{targets / tokens:.1%} of the tokens"
+        yield "epoch", f"{corpus.facts.epoch_rows / training.global_batch_size:,.1f} steps"
+    yield "run", f"{counted(training.total_steps, 'step')}, which read"
+    for name, rows, epochs in corpus.reading(PhaseSchedule(config).rows(training.total_steps).stop):
+        share = "" if epochs is None else f", {epochs:,.2f} epochs"
+        yield "", f"{name}: {counted(rows, 'row')}{share}"
+
+
+def _parts(row: Row) -> list[tuple[str, Row]]:
+    """The whole row or, of pairs, each side with its label."""
+    if SIDE not in row:
+        return [("", row)]
+    borders = [*np.flatnonzero(row["positions"] == 0), len(row[SIDE])]
+    return [
+        (_LABELS.get(row[SIDE][a], "further: "), {k: v[a:b] for k, v in row.items()})
+        for a, b in pairwise(borders)
+    ]
+
+
+def _marked(row: Row, tokenizer: Any, in_colour: bool) -> list[tuple[str, str]]:
+    ids = row["input_ids"].tolist()
+    learned = [False, *(row["targets"] != NO_TARGET).tolist()]
+    parts = []
+    for is_target, pairs in groupby(
+        zip(ids[:_TOKENS_SHOWN], learned, strict=False), lambda p: p[1]
+    ):
+        tokens = [token for token, _ in pairs]
+        text = tokenizer.decode(tokens) if tokenizer else f" {' '.join(map(str, tokens))} "
+        parts.append(
+            (f"«{text}»" if is_target and not in_colour else text, "green" if is_target else "dim")
+        )
+    if len(ids) > _TOKENS_SHOWN:
+        parts.append((f" ... and {len(ids) - _TOKENS_SHOWN} more tokens", "italic"))
+    return parts

@@ -1,0 +1,43 @@
+"""Made-up rows that are awkward to split."""
+
+import random
+from typing import Any
+
+import numpy as np
+
+from lightron_core import Config
+from lightron_core.api.family import NO_TARGET
+from lightron_core.api.learning import SIDE, Objective
+
+
+def awkward_row(config: Config, objective: Objective, vocab: int, number: int) -> dict[str, Any]:
+    """Rows of uneven length with documents of any length, of which some have no target."""
+    rng = random.Random(f"{config.training.seed} {number}")
+    limit = config.training.seq_length
+    per_example = objective.documents
+    length = limit if number % 3 == 0 else rng.randint(1, limit)
+    packed = config.dataset.packing != "none" and not config.dataset.cross_document
+    sizes: list[int] = []
+    while (room := length - sum(sizes)) > 0 or len(sizes) % per_example:
+        if per_example > 1:
+            sizes.append(rng.randint(1, max(1, room // per_example if packed else length)))
+        else:
+            sizes.append(
+                rng.choice([room, rng.randint(1, room), rng.randint(1, room)]) if packed else room
+            )
+        if not packed and len(sizes) == per_example:
+            break
+    targets: list[int] = []
+    for size in sizes:
+        masked = rng.choice([0, rng.randint(0, size)]) if number % 3 else 0
+        targets += [NO_TARGET] * masked + [rng.randrange(vocab) for _ in range(size - masked)]
+    row = {
+        "input_ids": np.array([rng.randrange(vocab) for _ in targets]),
+        "targets": np.array(targets),
+        "positions": np.concatenate([np.arange(size) for size in sizes]),
+    }
+    for name, column in objective.fields.items():
+        row[name] = np.array([rng.uniform(*column.typical) for _ in targets])
+    if per_example > 1:
+        row[SIDE] = np.repeat(np.arange(len(sizes)) % per_example, sizes)
+    return row

@@ -1,0 +1,1 @@
+"""The bundled formats of other programs' configs."""

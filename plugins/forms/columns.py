@@ -1,0 +1,186 @@
+"""Finds the columns of a record that make an example, and reports those that it leaves out."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import numpy as np
+
+from lightron_core.api import TOO_DEEP, LightronError, error_at, suggest
+from lightron_core.api.data import FORMS, ColumnUse, Form, FormSetting, Record, Rewriter, Tokens
+from lightron_plugins.forms import unused
+from lightron_plugins.forms.encoding import Encoder
+from lightron_plugins.forms.examples import Numbers
+from lightron_plugins.forms.values import numbers_of, plain_name, unused_column
+
+_TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
+FOR_TEMPLATE = ("system", "tools", "chat_template_kwargs", *_TEMPLATE_ARGUMENTS)
+# Columns that are read only to warn that the data is meant for another kind of training.
+JUDGEMENTS = ("label", "kto_tag", "rejected", "rejected_response")
+
+
+Layouts = Mapping[tuple[str, ...], tuple[str, ...]]
+"""The sets of columns that make an example, the preferred first, each with its optional ones."""
+_OPTIONAL_CELLS = *JUDGEMENTS, "question", "query"  # a table's row may end before them
+
+
+class ByColumns(Form):
+    """A form that finds its columns whatever their case, or under the names that a config gives."""
+
+    revision = 3
+    layouts: ClassVar[Layouts]
+
+    def make_example(self, values: dict[str, Any], record: Record) -> Any:
+        """`values` has the columns of one layout, by their usual names. None if it is empty."""
+        raise NotImplementedError
+
+    def encode_examples(self, examples: list[tuple[str, Any]]) -> list[Tokens]:
+        return self._encoder.encode(examples)
+
+    def what_is_needed(self, columns: Collection[str]) -> str:
+        """The end of a sentence that lists `columns`, of which it can make no example."""
+        raise NotImplementedError
+
+    def misuse(self, record: Record, layout: dict[str, str]) -> str | None:
+        """A warning, if the record seems to be meant for another kind of training."""
+        return None
+
+    def set_up(self, setting: FormSetting) -> None:
+        super().set_up(setting)
+        self._encoder = Encoder(setting, self.findings)
+        self._objective = setting.objective
+        self._renamed: Mapping[Any, str] = setting.source.columns
+        self._ignored = set(map(plain_name, setting.source.ignored_columns))
+        self._numbers = {column.name for column in setting.objective.fields.values()}
+        self._layouts = {
+            needed: (*optional, *self._numbers)
+            for needed, optional in self.layouts.items()
+            if set(self._renamed) <= {*needed, *optional}
+        }
+        if not self._layouts:
+            renamed = ", ".join(self._renamed)
+            raise LightronError(f"dataset.columns: no example has all of {renamed}.")
+        self._learns_chosen = "chosen" in map(plain_name, self._renamed.values())
+        self._layouts_in = lru_cache(1000)(self._find_layouts)
+        self._others = lru_cache(1000)(self._find_others)
+
+    def use_of(self, columns: Collection[str]) -> ColumnUse | None:
+        if not (layouts := self._layouts_in(tuple(columns))):
+            return None
+        read = sorted({name for layout in layouts for name in layout.values()})
+        required = [name for column, name in layouts[0].items() if column not in _OPTIONAL_CELLS]
+        others = self._others(tuple(columns), tuple(read))
+        checked = [n for n in others if unused.is_for_pictures(n) or unused.is_for_weights(n)]
+        return ColumnUse(read, required, checked, others)
+
+    def complaint(self, columns: Collection[str]) -> str:
+        for column, name in self._renamed.items():
+            if not self._find(column, tuple(columns)):
+                return (
+                    f"dataset.columns names {name!r}, which is not here. {suggest(name, columns)}"
+                )
+        found = f"found the columns {', '.join(map(repr, columns)):.200}"
+        for other in FORMS.working():
+            if isinstance(other, Rewriter) and other.columns and other.use_of(columns):
+                return f"{found}, which {other.name} reads. Set `dataset.form: {other.name}`"
+        return found + self.what_is_needed(columns)
+
+    def encode(self, records: Sequence[Record]) -> list[Tokens | None]:
+        found = {n: each for n, record in enumerate(records) if (each := self._example(record))}
+        examples = [(records[number].place, example) for number, (example, _) in found.items()]
+        encoded = dict(zip(found, self.encode_examples(examples), strict=True))
+        for number, tokens in encoded.items():
+            _add_fields(tokens, found[number][1], records[number].place)
+        return [encoded.get(number) for number in range(len(records))]
+
+    def stop_tokens(self) -> list[str]:
+        return self._encoder.stop_tokens()
+
+    def _find_layouts(self, names: tuple[str, ...]) -> list[dict[str, str]]:
+        """For each layout that `names` allow: the name of each of its columns."""
+        found = [
+            (needed, {c: name for c in needed + optional if (name := self._find(c, names))})
+            for needed, optional in self._layouts.items()
+        ]
+        return [layout for needed, layout in found if {*needed, *self._renamed} <= set(layout)]
+
+    def _find_others(self, names: tuple[str, ...], used: tuple[str, ...]) -> list[str]:
+        """Of `names`, those that are not `used`, and that the user has not waved through."""
+        return [
+            name
+            for name in names
+            if name not in used and plain_name(name) not in self._ignored
+            if unused.is_for_pictures(name) or not unused.is_bookkeeping(name)
+        ]
+
+    def _find(self, column: str, names: tuple[str, ...]) -> str | None:
+        wanted = self._renamed.get(column, column)
+        if plain_name(wanted) in self._ignored:
+            return None
+        matches = [n for n in names if n == wanted] or [
+            n for n in names if plain_name(n) == plain_name(wanted)
+        ]
+        if len(matches) > 1:
+            raise LightronError(
+                f"the columns {matches[0]!r} and {matches[1]!r} could both be meant"
+            )
+        return matches[0] if matches else None
+
+    def _example(self, record: Record) -> tuple[Any, Numbers] | None:
+        """With its numbers for the objective's fields, or None if it is empty."""
+        try:
+            if not isinstance(record.values, Mapping):
+                raise LightronError(f"expected keys and values, found {record.values!r:.60}")
+            if not record.values:
+                return None
+            if not (layouts := self._layouts_in(tuple(record.values))):
+                raise LightronError(self.complaint(record.values))
+            for layout in layouts:
+                values = {column: record.values[name] for column, name in layout.items()}
+                own = {column: v for column, v in values.items() if column not in self._numbers}
+                if example := self.make_example(own, record):
+                    for warning in self._left_out(record, layout):
+                        self.findings.warn(warning, record.place)
+                    return example, self._read_numbers(values)
+            return None
+        except (LightronError, RecursionError) as error:
+            cause = TOO_DEEP if isinstance(error, RecursionError) else error
+            raise error_at(record.place, cause) from None
+
+    def _read_numbers(self, values: dict[str, Any]) -> Numbers:
+        numbers = {}
+        mask = values.get("attention_mask")
+        for name, column in self._objective.fields.items():
+            found = numbers_of(values.get(column.name), column.name)
+            if found is None and column.required:
+                raise LightronError(f"{self._objective.name} needs the column `{column.name}`")
+            kept = numbers_of(mask, "attention_mask") if found is not None and found.ndim else None
+            if found is not None and kept is not None and len(kept) == len(found):
+                found = found[kept != 0]
+            numbers[name] = np.array(np.nan, np.float32) if found is None else found
+        return numbers
+
+    def _left_out(self, record: Record, layout: dict[str, str]) -> Iterator[str]:
+        for name in self._others(tuple(record.values), tuple(layout.values())):
+            value = record.values[name]
+            text = record.values[layout["text"]] if "text" in layout else None
+            if unused.holds_picture(name, value) and not unused.only_illustrates(name, text):
+                raise LightronError(
+                    f"`{name}` holds a picture, and training is on text alone. To train on this "
+                    f"text without its images, set `dataset.ignored_columns: [{name}]`"
+                )
+            is_weight = unused.is_for_weights(name) and not unused.is_empty(value)
+            is_set_aside = self._learns_chosen and plain_name(name) in JUDGEMENTS
+            if is_weight or (unused.holds_text(value) and not is_set_aside):
+                yield unused_column(name)
+        if misuse := self.misuse(record, layout):
+            yield misuse
+
+
+def _add_fields(tokens: Tokens, numbers: Numbers, place: str) -> None:
+    for name, values in numbers.items():
+        if values.ndim and len(values) != len(tokens.ids):
+            raise error_at(
+                place, f"`{name}` has {len(values)} numbers for {len(tokens.ids)} tokens"
+            )
+        tokens.fields[name] = np.broadcast_to(values, tokens.ids.shape)

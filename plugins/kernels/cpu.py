@@ -1,0 +1,67 @@
+"""Matrix products on a CPU. On AMD's with AVX-512, oneDNN is faster than torch's default, MKL."""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightron_core.api.kernels import Kernel, KernelSet, Operation, operations
+from lightron_plugins.kernels.torch_private import onednn_linear
+
+# oneDNN keeps 1 MiB of code for each shape that it meets, so it gets only round numbers of tokens.
+_TOKENS = 512
+_NARROWEST = 128
+_WORDS = 1024  # in a block of the head
+
+
+class CpuMatmuls(KernelSet):
+    """The head's logits in blocks that stay in the cache, and oneDNN's products on AMD CPUs."""
+
+    priority = -1
+
+    def offers(self) -> Iterator[tuple[Operation, Kernel]]:
+        kernel = partial(Kernel, serves_cpu=True, needs_compiler=False)
+        any_dtype = torch.bfloat16, torch.float32, torch.float64
+        yield operations.logits, kernel("blocks", _load_blocks, dtypes=any_dtype)
+        yield operations.products, kernel("oneDNN", _load_onednn, dtypes=(torch.float32,))
+
+
+def _load_blocks(device: torch.device) -> Any:
+    return _in_blocks if device.type == "cpu" else None
+
+
+def _in_blocks(logits: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
+    for out, block in zip(logits.split(_WORDS, 1), matrix.split(_WORDS), strict=True):
+        torch.mm(x, block.T, out=out)
+    return logits
+
+
+def _load_onednn(device: torch.device) -> Any:
+    return matmul_for if device.type == "cpu" and suits_this_cpu() else None
+
+
+@cache
+def suits_this_cpu() -> bool:
+    description = Path("/proc/cpuinfo")
+    return (
+        onednn_linear is not None
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and description.exists()
+        and b"AuthenticAMD" in description.read_bytes()
+    )
+
+
+def matmul_for(x: Tensor, weight: Tensor) -> Any:
+    tokens = x.shape[:-1].numel()
+    is_faster = tokens > 0 and tokens % _TOKENS == 0 and min(weight.shape) >= _NARROWEST
+    return matmul if is_faster else torch.matmul
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    if not right.T.is_contiguous():
+        right = right.contiguous()  # on a matrix with gaps, oneDNN is a thousand times slower
+    product = onednn_linear(left, right.T, None, "none", [], "")
+    return product.detach()  # autograd would not let a caller change a view in place

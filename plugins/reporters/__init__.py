@@ -1,0 +1,1 @@
+"""The bundled reporters, and the command that compares what runs have reported."""
