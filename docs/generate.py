@@ -5,11 +5,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from api_reference import api_reference
+from api_reference import api_reference, one_line
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from lightron_core import LightronError
+from lightron_core.api import Component
 from lightron_core.api.family import LastResort
 from lightron_core.api.tools import KINDS
 from lightron_core.config import data, schema, training
@@ -58,6 +59,7 @@ SECTIONS = {
 
 
 TITLES = {"plugin": "Plugins", "objective": "Objectives", "optimizer": "Optimizers"}
+BRIEFLY = {"source": "Sources", "form": "Forms", "kernel": "Kernel sets", "reporter": "Reporters"}
 
 
 def default_of(field: FieldInfo) -> str:
@@ -83,12 +85,20 @@ def table(options: type[Options]) -> str:
     return "| key | default | meaning |\n| --- | --- | --- |\n" + "".join(rows)
 
 
+def brief_row(name: str, component: type[Component]) -> str:
+    options = ", ".join(f"`{key}`" for key in component.options_model.model_fields)
+    return f"| `{name}` | {one_line(component.__doc__)} | {options} |\n"
+
+
 def reference() -> str:
     parts = [INTRODUCTION, *(f"## {title}\n\n{table(each)}" for title, each in SECTIONS.items())]
     for kind, title in TITLES.items():
         parts.append(f"## {title}\n")
         for name, each in KINDS[kind].bundled().items():
             parts.append(f"### `{name}`\n\n{each.__doc__}\n\n{table(each.options_model)}")
+    for kind, title in BRIEFLY.items():
+        rows = (brief_row(name, each) for name, each in KINDS[kind].bundled().items())
+        parts.append(f"## {title}\n\n| name | is | options |\n| --- | --- | --- |\n{''.join(rows)}")
     parts.append(f"## A machine for `lightron plan`\n\n{Machine.__doc__}\n\n{table(Machine)}")
     return "\n".join(parts)
 
@@ -102,6 +112,20 @@ def choice_schema(kind: str) -> dict[str, Any]:
     return {"anyOf": [{"type": "string", "examples": [*options]}, item]}
 
 
+CHOICES = {"source": "source", "form": "form"} | dict.fromkeys(
+    ["reporters", "default_reporters"], "reporter"
+)
+
+
+def name_choices(value: dict[str, Any], kind: str) -> None:
+    """pydantic gives the choices of all kinds one definition."""
+    if value.pop("$ref", None):
+        value |= choice_schema(kind)
+    for inner in (*value.get("anyOf", ()), value.get("items")):
+        if inner and "PluginChoice" in str(inner):
+            name_choices(inner, kind)
+
+
 def json_schema() -> str:
     whole = schema.Config.model_json_schema()
     whole["$defs"]["PluginChoice"] = choice_schema("plugin")
@@ -109,6 +133,11 @@ def json_schema() -> str:
     for kind in ("objective", "optimizer"):
         del whole["properties"][kind]["$ref"]
         whole["properties"][kind] |= choice_schema(kind)
+    for section in whole["$defs"].values():
+        for key, kind in CHOICES.items():
+            if value := section.get("properties", {}).get(key):
+                name_choices(value, kind)
+    name_choices(whole["properties"]["kernels"], "kernel")
     whole["$defs"]["LoggingOptions"]["properties"]["wandb"]["anyOf"].append({"type": "boolean"})
     return json.dumps(whole, indent=1) + "\n"
 

@@ -1,7 +1,4 @@
-"""Every seam. Fill one in `wrap_model`, with `replace` or `wrap`:
-
-seams.attention_kernel.replace(attention, self.attend, by=self)
-"""
+"""Every seam. Fill one in `wrap_model`, with `replace` or `wrap`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -31,7 +28,7 @@ recurrence_exchange = Seam[Mix]("exchange")
 recurrence_kernel = Seam[Mix]("kernel")
 """Of a `Recurrence`: the same, inside all exchanges."""
 first_head = Seam[int]("first_head")
-"""Of a `Region`: where this rank's heads begin, so that other heads draw other dropout."""
+"""Of a `Region`: where this rank's heads begin, so that other heads get other dropout."""
 
 dispatch = Seam[Callable[[Tensor, Tensor], Tensor]]("dispatch")
 """Of `Experts`: from tokens sorted by expert, and every expert's count, to their outputs."""

@@ -24,30 +24,49 @@ def refusal(config: Any, key: str, expected: str) -> LightronError:
 
 @dataclass(frozen=True)
 class Spec:
+    """A decoder's sizes and switches. `read_spec` fills it from transformers' config."""
+
     vocab: int
     hidden: int
+    """The width of the residual stream."""
     ffn: int
+    """The inner width of a dense MLP."""
     layers: int
     heads: int
+    """Of queries."""
     kv_heads: int
     head_dim: int
     tied: bool
+    """The head uses the embedding's weight."""
     qkv_bias: bool
     output_bias: bool
+    """Attention's output projection has a bias."""
     mlp_bias: bool
     qk_norm: bool
+    """Each head's queries and keys go through an RMSNorm before RoPE."""
     norm_eps: float
     windows: tuple[int | None, ...]
+    """For each layer, how many keys a query sees, or None for its whole document so far."""
     dropout: float
+    """Of attention's probabilities."""
     init: Init
+    """How a new model's matrices are filled."""
     experts: int = 0
+    """In each of the `sparse_layers`."""
     top_k: int = 0
+    """The experts that a token goes to."""
     expert_ffn: int = 0
+    """The inner width of an expert."""
     sparse_layers: tuple[int, ...] = ()
+    """The numbers of the layers that have experts in place of an MLP."""
     normalises_top_k: bool = True
+    """The weights of a token's experts are scaled to sum to 1."""
     balance_weight: float = 0.0
+    """Of the routers' auxiliary loss."""
     router_bias_rate: float = 0.0
+    """How far a step moves each expert's bias towards an even load."""
     activation: str = "silu"
+    """By transformers' name."""
     gated: bool = True
     """MLPs and experts compute activation(gate) * up, or else activation(up)."""
     norm_offset: float = 0.0
@@ -57,10 +76,13 @@ class Spec:
     score_scale: float | None = None
     """What attention's scores are multiplied by; by default 1 / sqrt(head_dim)."""
     score_cap: float | None = None
+    """Scores become cap * tanh(score / cap)."""
     sinks: bool = False
     """Each head has a learned score that takes part in the softmax, and has no value."""
     embedding_scale: float = 1.0
+    """What embeddings are multiplied by."""
     logit_scale: float = 1.0
+    """What logits are multiplied by, before their cap."""
     logit_cap: float | None = None
     score_function: Literal["softmax", "sigmoid"] = "softmax"
     """How a router's logits become its scores."""
@@ -70,6 +92,7 @@ class Spec:
     top_groups: int = 1
     """A token's experts come from this many groups, those with the best two scores."""
     routed_scale: float = 1.0
+    """What the weights of a token's experts are multiplied by."""
 
     def changed(self, **changes: Any) -> "Spec":
         return replace(self, **changes)
