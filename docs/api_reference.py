@@ -15,9 +15,9 @@ INTRODUCTION = """\
 
 <!-- Written by docs/generate.py. Change the docstrings, and run `make docs`. -->
 
-The public names, by who needs them. Their members without a leading underscore are public too, and all
-else is private. Begin with [Components](components.md) or [Lightron as a library](library.md), which show the
-few that most need.
+The public names, by who needs them. Their members without a leading underscore are public too,
+and all else is private. [Components](components.md) and [Lightron as a library](library.md) show
+the few that most need.
 """
 READERS = {
     "lightron_core": "For a program that trains",
@@ -101,11 +101,11 @@ def link(module: ModuleType) -> str:
 def definition(module: ModuleType, name: str) -> tuple[ModuleType, ast.stmt | str]:
     """Follows imports to the class or function, or to the docstring of another value."""
     value = inspect.unwrap(getattr(module, name))
-    if inspect.isclass(value) or inspect.isfunction(value):
-        if (home := inspect.getmodule(value)).__name__.startswith("lightron_core"):
-            for node in parse(home).body:
-                if getattr(node, "name", None) == name:
-                    return home, node
+    home = inspect.getmodule(value) if inspect.isclass(value) or inspect.isfunction(value) else None
+    if home and home.__name__.startswith("lightron_core"):
+        for node in parse(home).body:
+            if getattr(node, "name", None) == name:
+                return home, node
     for node in parse(module).body:
         is_import = isinstance(node, ast.ImportFrom) and name in [a.name for a in node.names]
         if is_import and not inspect.ismodule(value):

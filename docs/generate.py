@@ -68,6 +68,8 @@ def default_of(field: FieldInfo) -> str:
     value = field.default
     if isinstance(value, BaseModel):  # a choice shows its name, and a section is empty
         value = getattr(value, "name", {})
+    elif isinstance(value, list):
+        value = [getattr(each, "name", each) for each in value]
     return f"`{json.dumps(value, default=str)}`"
 
 

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightron_core.released import in_extras
+
 NO_TARGET = -100
 PADDING = -1
-SIDE, EXAMPLE_START = "side", "example_start"
+SIDE, EXAMPLE_START = "side", "pair_start"
 """The fields of examples that have several documents: the number of a token's document within its
 example, from 0, and the index in the row at which the example begins.
 """
@@ -66,9 +68,11 @@ class Batch:
     places: Places
     extras: dict[str, Any] = field(default_factory=dict)
     """What a plugin's `shard_batch` has for its own later use. No cut touches it."""
-    scored: Tensor = field(init=False, default_factory=lambda: torch.empty(0, dtype=torch.long))
+
+    # A plugin may copy a batch from the three above, so these two are stored among its extras.
+    scored = in_extras("scored")
     """From `move_to` on: the flat indices of the tokens that have a target."""
-    observed: Any = field(init=False, default=None)
+    observed = in_extras("observed")
     """What the objective has kept of its second model's prediction."""
 
     def __getitem__(self, name: str) -> Tensor:
@@ -92,8 +96,7 @@ class Batch:
 
     def move_to(self, device: torch.device) -> None:
         # Found here, on the host, so that no forward pass has to wait for the device.
-        scored = (self["targets"].flatten() != NO_TARGET).nonzero().flatten()
-        self.scored = to_device(scored, device)
+        self.scored = (self["targets"].flatten() != NO_TARGET).nonzero().flatten()
         for group in (self.fields, self.extras):
             for name, value in group.items():
                 if isinstance(value, Tensor):

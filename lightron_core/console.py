@@ -104,9 +104,9 @@ def evaluation_line(line: dict[str, Any]) -> str:
     others = {
         k.removeprefix("eval_"): v for k, v in line.items() if k not in ("step", "eval_tokens")
     }
-    figures = (
+    numbers = (
         f"{name} {value:,.{2 if name == 'perplexity' else 4}f}" for name, value in others.items()
     )
     return (
-        f"eval after step {line['step']}  {'  '.join(figures)}  on {line['eval_tokens']:,} tokens"
+        f"eval after step {line['step']}  {'  '.join(numbers)}  on {line['eval_tokens']:,} tokens"
     )

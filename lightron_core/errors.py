@@ -89,8 +89,8 @@ def error_line(message: str) -> str:
         return text
     letters = list(text)
     if "Traceback" not in text:
-        for place in line_breaks(text, shutil.get_terminal_size().columns):
-            letters[place] = "\n"
+        for index in line_breaks(text, shutil.get_terminal_size().columns):
+            letters[index] = "\n"
     return _SHOW_CURSOR + "".join(letters)
 
 

@@ -7,6 +7,7 @@ rest of the core only when it is called. docs/migrating.md says what takes each 
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, ClassVar
 
 import pluggy
@@ -101,6 +102,14 @@ def noting_changes(ctx: ReleasedContext, model: Any, plugin: str) -> Iterator[No
     ctx.changed_by[plugin] = {each for each in model.modules() if before.get(each) != state(each)}
 
 
+def in_extras(name: str) -> Any:
+    """An attribute of a `Batch` that was a key of its `extras`."""
+    return property(
+        lambda batch: batch.extras.get(name),
+        lambda batch, value: batch.extras.update({name: value}),
+    )
+
+
 class HasStatistics:
     """Each of `statistics` can also be read as an attribute."""
 
@@ -121,6 +130,11 @@ class ReleasedStep(HasStatistics):
         self.gradients_final: list[Callable[[Any], None]] = []
         self.before_update: list[Callable[[], None]] = []
         self.after_update: list[Callable[[], None]] = []
+
+    @property
+    def _needs_loss_in_forward(self) -> bool:
+        """Those listeners saw a micro-batch's loss in `loss` before its backward pass."""
+        return bool(self.before_backward)
 
 
 def _call(listeners: list[Any], *arguments: Any) -> None:
@@ -160,7 +174,24 @@ class CallbackLists:
         _call(ctx.before_save, number)
 
 
+class _CallsEach(list[Callable[[Any], None]]):
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__  # pluggy looks for it among its listeners
+
+    @_event
+    def before_passes(self, step: Any) -> None:
+        _call(self, step)
+
+
 class ReleasedTrainer:
+    @cached_property
+    def before_passes(self: Any) -> list[Callable[[Any], None]]:
+        self.stack.listen(listeners := _CallsEach())
+        return listeners
+
+    def sum_figures(self: Any, step: Any, stop: bool) -> Any:
+        return self.sum_totals(step, stop)
+
     def run_passes(self: Any, step: Any) -> None:
         """A step's passes and sums, for a program that goes on to `totals` and `update`."""
         self.compute(step)
@@ -177,15 +208,45 @@ class ReleasedModel:
         return self.predicting(question)
 
 
+def overrides(instance: Any, base: type, method: str) -> bool:
+    return getattr(getattr(instance, method), "__func__", None) is not getattr(base, method)
+
+
+class ReleasedHead:
+    def score(self: Any, logits: Any, targets: Any, size: int, grad: bool) -> tuple[Any, Any]:
+        """The loss of at most `size` tokens and, with `grad`, its gradient. Overwrites `logits`."""
+        scale = logits.new_ones((), dtype=_core("model.precision").at_least_fp32(logits.dtype))
+        return self.score_scaled(logits, targets, size, scale if grad else None)
+
+
+def score_by(head: Any, logits: Any, targets: Any, size: int, scale: Any) -> tuple[Any, Any]:
+    """The head's `score_scaled`, unless it has a `score` of its own."""
+    if not overrides(head, ReleasedHead, "score"):
+        return head.score_scaled(logits, targets, size, scale)
+    loss, gradient = head.score(logits, targets, size, scale is not None)
+    return loss, None if gradient is None else gradient.mul_(scale)
+
+
+class _ByPairs:
+    def __init__(self, usual: Any, if_pairs: Any) -> None:
+        self._values = usual, if_pairs
+
+    def __get__(self, objective: Any, kind: Any) -> Any:
+        return self._values[bool(objective.pairs) if objective else kind.pairs is True]
+
+
+def by_pairs(usual: Any, if_pairs: Any) -> Any:
+    """The default of an objective's attribute that `pairs` stood for."""
+    return _ByPairs(usual, if_pairs)
+
+
 class ReleasedObjective:
     pairs: ClassVar[bool] = False
-    """It stands for `form = "pairs"` and `documents = 2`."""
 
     def __init_subclass__(cls: Any, **named: Any) -> None:
         super().__init_subclass__(**named)
-        if "pairs" in vars(cls):
-            cls.form, cls.documents = ("pairs", 2) if cls.pairs else ("auto", 1)
-        cls.pairs = cls.documents == 2
+        if vars(cls).get("documents_per_example") == 2:
+            cls.pairs = True
 
 
 class ReleasedPrediction:

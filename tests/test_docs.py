@@ -26,9 +26,13 @@ from helpers import (
 from torch.distributed.run import parse_args
 from typer.main import get_command
 
-from lightron_core import api, cli, load_config, parse_config
+from lightron_core import cli, load_config, parse_config
+from lightron_core.api.tools import KINDS
 from lightron_core.config.yaml_reader import read_yaml
+from lightron_core.engine import events
+from lightron_core.engine.dispatch import specified_in
 from lightron_core.engine.stack import Stack
+from lightron_core.run import report_events
 from lightron_core.run.preflight import default_ranks
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
 from lightron_plugins.commands.plan.machines import load_machine
@@ -112,7 +116,9 @@ def test_generated_and_quoted_text_is_current(monkeypatch):
         example = (ROOT / f"docs/examples/{name}/lightron_{name}.py").read_text()
         for code in blocks(page, "python"):
             assert code in example or textwrap.indent(code, "    ") in example
-    assert [name for name in api.__all__ if f"`{name}`" not in PAGES["plugins.md"]] == []
+    assert [kind for kind in KINDS if f"| [{kind}](" not in PAGES["components.md"]] == []
+    for page, specs in (("plugins.md", events), ("components.md", report_events)):
+        assert [name for name in specified_in(specs) if f"`{name}" not in PAGES[page]] == []
 
 
 def test_the_librarys_examples_run(lightron, tmp_path):

@@ -7,6 +7,7 @@ from lightron_core.model.fusing import compiled, fused
 from lightron_core.model.gpu import generation, has_bf16
 from lightron_core.model.kernels import Kernel, KernelSet, Operation
 from lightron_core.model.linear import add_weight_gradient, bypasses_autograd
+from lightron_core.model.rotary import turn_as_formula
 from lightron_core.torch_private import count_forward_hooks, may_vary
 
 __all__ = [
@@ -27,4 +28,5 @@ __all__ = [
     "opaque",
     "operations",
     "rounded",
+    "turn_as_formula",
 ]

@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -16,9 +17,7 @@ from lightron_core.config.options import Options, PluginChoice, dotted, validate
 from lightron_core.errors import LightronError
 
 DEFAULT_SOURCE = "auto"
-Column = Literal[
-    "text", "messages", "prompt", "completion", "input_ids", "labels", "chosen", "rejected"
-]
+_COLUMNS = "text", "messages", "prompt", "completion", "input_ids", "labels", "chosen", "rejected"
 
 
 class SourceOptions(Options):
@@ -38,7 +37,7 @@ class SourceOptions(Options):
     """The branch, tag or commit of a hub data set."""
     max_samples: PositiveInt | None = None
     """Use only this many examples from the start."""
-    columns: dict[Column, str] = {}
+    columns: dict[str, str] = {}
     """The data's own names for columns, as in `{prompt: question, completion: answer}`."""
     ignored_columns: list[str] = []
     """Columns to leave out without a warning."""
@@ -51,6 +50,17 @@ class SourceOptions(Options):
     """The type of the ids in token files that have no header to say so."""
     separator_id: NonNegativeInt | None = None
     """In flat token files: the id that ends each document. Without it, a file is one document."""
+
+    @field_validator("columns")
+    @classmethod
+    def _known_columns(cls, columns: dict[str, str], other: ValidationInfo) -> dict[str, str]:
+        """A form that the config names may have other columns, and checks them itself."""
+        if not other.data.get("form") and (unknown := [c for c in columns if c not in _COLUMNS]):
+            raise ValueError(
+                f"found {unknown[0]!r}, but it should be one of {', '.join(map(repr, _COLUMNS))}. "
+                "These stand on the left, and your own names on the right"
+            )
+        return columns
 
     @field_validator("encoding")
     @classmethod
@@ -103,7 +113,8 @@ class DatasetOptions(SourceOptions):
         given = [key for key, field in fields.items() if getattr(self, key) != field.default]
         if self.mixture and given:
             raise ValueError(f"with `mixture`, `{given[0]}` belongs in each of its items")
-        if (given or self.mixture) and not all(source.name for source in self.sources):
+        needs_name = self.mixture or (given and not self.form)  # an Engine may take a form alone
+        if needs_name and not all(source.name for source in self.sources):
             raise ValueError("`name` is required: a file, a hub data set or builtin:python")
         if self.packing == "concat" and self.overlong != "truncate":
             raise ValueError("`overlong` needs `packing: whole` or `none`; `concat` keeps it all")

@@ -102,8 +102,6 @@ def _explain(mistake: Any, section: type[Options], root: type[Options]) -> str:
         return f"expected keys and values, found {found!r:.80}."
     message = f"found {found!r:.80}, but it {mistake['msg'].removeprefix('Input ')}."
     if kind == "literal_error":
-        if mistake["loc"][-1] == "[key]":
-            return f"{message} These stand on the left, and your own names on the right."
         hint = suggest(found, mistake["ctx"]["expected"].split("'")[1::2])
         return f"{message} {hint}" if hint.endswith("?") else message
     return message

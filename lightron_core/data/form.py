@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from lightron_core.config.data import DatasetOptions, SourceOptions
 from lightron_core.config.options import PluginChoice
 from lightron_core.data.examples import Record, Tokens
 from lightron_core.engine.component import Component
-from lightron_core.engine.registry import Registry
+from lightron_core.engine.registry import Registry, fingerprint
 from lightron_core.errors import LightronError, counted, error_at
 from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.model.objective import Objective
@@ -33,7 +33,7 @@ class FormSetting:
     """Whether to use the tokenizer's template, or the text of another."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     objective: Objective = field(default_factory=lambda: Objective("", "objective", None))
-    """Each example must have its `fields` and its number of `documents`."""
+    """Each example must have its `fields` and its number of documents."""
 
 
 class ColumnUse(NamedTuple):
@@ -60,7 +60,6 @@ class Findings:
         self.is_revised = False
         """An earlier `revision` of the form may have made other ids of some example."""
         self._warnings: dict[str, tuple[int, str]] = {}
-        self._told = 0
 
     def warn(self, what: str, place: str, advice: str = "") -> None:
         """Each warning is shown once, with a count and its first place."""
@@ -73,9 +72,11 @@ class Findings:
             for what, (count, place) in self._warnings.items()
         ]
 
-    def new_warnings(self) -> list[str]:
-        """Those of kinds that the last call did not give."""
-        new, self._told = self.warnings()[self._told :], len(self._warnings)
+    def warnings_beyond(self, told: set[str]) -> list[str]:
+        """Those of kinds that are not in `told`, to which they are added."""
+        pairs = zip(self._warnings, self.warnings(), strict=True)
+        new = [warning for kind, warning in pairs if kind not in told]
+        told.update(self._warnings)
         return new
 
     def as_facts(self) -> dict[str, Any]:
@@ -92,6 +93,8 @@ class Form(Component):
     """Raise it when you correct which tokens it makes, and set `findings.is_revised` where that
     matters. A run that began before then goes on with a warning, and is not refused.
     """
+    reads_length = True
+    """Its examples depend on the setting's `seq_length` and `overlong`, and so does the cache."""
 
     def set_up(self, setting: FormSetting) -> None:
         """Called once, before any other method."""
@@ -109,6 +112,11 @@ class Form(Component):
         """Each record's example, or None for one that is empty. Raise for a bad one."""
         raise NotImplementedError
 
+    def key(self) -> list[Any]:
+        """JSON that changes when its code or options do."""
+        length = [self.setting.seq_length, self.setting.overlong] if self.reads_length else []
+        return [*fingerprint(self), *length]
+
     def stop_tokens(self) -> list[str]:
         """Those with which its conversations end an answer. An export stops generating at them."""
         return []
@@ -123,7 +131,8 @@ class Rewriter(Form):
     """A form that turns its own columns into those of the objective's usual form."""
 
     columns: ClassVar[Sequence[str]] = ()
-    """Those that `rewrite` is given. A record's others go on as they are."""
+    """Those that `rewrite` is given, whatever their case or `dataset.columns` name."""
+    reads_length = False
 
     def rewrite(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Columns such as `text`, `messages` or `input_ids`. Raise LightronError for bad values."""
@@ -131,33 +140,50 @@ class Rewriter(Form):
 
     def set_up(self, setting: FormSetting) -> None:
         self.setting = setting
-        self._usual = usual = make_form(setting.objective.form, setting, self.place)
+        renames = dict(setting.source.columns)
+        self._wanted = {column: renames.pop(column, column) for column in self.columns}
+        rest = replace(setting, source=setting.source.model_copy(update={"columns": renames}))
+        self._usual = usual = make_form(setting.objective.example_form, rest, self.place)
         self.findings, self.documents = usual.findings, usual.documents
         self.revision = type(self).revision + usual.revision
 
     def use_of(self, columns: Collection[str]) -> ColumnUse | None:
-        has_all = set(self.columns) <= set(columns)
-        return ColumnUse(list(columns), self.columns) if has_all else None
+        found = self._find(columns)
+        return ColumnUse(list(columns), [*found.values()]) if found is not None else None
 
     def complaint(self, columns: Collection[str]) -> str:
-        return f"{super().complaint(columns)}: {', '.join(map(repr, self.columns))}"
+        return f"{super().complaint(columns)}: {', '.join(map(repr, self._wanted.values()))}"
 
     def encode(self, records: Sequence[Record]) -> Sequence[Tokens | None]:
         return self._usual.encode([self._rewritten(record) for record in records])
 
+    def key(self) -> list[Any]:
+        return [*super().key(), *self._usual.key()]
+
     def stop_tokens(self) -> list[str]:
         return self._usual.stop_tokens()
+
+    def _find(self, names: Collection[str]) -> dict[str, str] | None:
+        """For each of its columns, which of `names` it is. None if one is missing."""
+        by_lower_case = {str(name).strip().casefold(): name for name in names}
+        found = {
+            column: wanted if wanted in names else by_lower_case.get(wanted.casefold(), "")
+            for column, wanted in self._wanted.items()
+        }
+        return found if all(found.values()) else None
 
     def _rewritten(self, record: Record) -> Record:
         if not record.values or not isinstance(record.values, Mapping):
             return record  # the usual form skips it, or says what is wrong
         others = dict(record.values)
         try:
-            if not self.use_of(others):
+            if (found := self._find(others)) is None:
                 raise LightronError(self.complaint(others))
-            own = self.rewrite({column: others.pop(column) for column in self.columns})
+            own = self.rewrite({column: others.pop(name) for column, name in found.items()})
         except LightronError as error:
             raise error_at(record.place, error) from None
+        for name in own.keys() & others.keys() - set(self.setting.source.ignored_columns):
+            self.findings.warn(f"`{name}` is not used, as {self.name} makes its own", record.place)
         return record._replace(values=others | dict(own))
 
 
@@ -168,10 +194,11 @@ _MAX_TEMPLATE = 1 << 20
 def make_form(choice: PluginChoice | str, setting: FormSetting, place: str) -> Form:
     form, objective = FORMS.make(choice, place), setting.objective
     form.set_up(setting)
-    if form.documents != objective.documents:
+    if form.documents != objective.documents_per_example:
         raise form.error(
             f"an example of {form.name} has {counted(form.documents, 'document')}, and "
-            f"{objective.name} needs {objective.documents}. Choose another form or objective."
+            f"{objective.name} needs {objective.documents_per_example}. Choose another form or "
+            "objective."
         )
     return form
 
@@ -179,7 +206,7 @@ def make_form(choice: PluginChoice | str, setting: FormSetting, place: str) -> F
 def setting_of(
     dataset: DatasetOptions, seq_length: int, tokenizer: Tokenizer | None, objective: Objective
 ) -> FormSetting:
-    """For the first source of `dataset`."""
+    """For a program's own examples. A source of a mixture replaces `source`."""
     template = dataset.chat_template
     if isinstance(template, str):
         with open_text(as_path(template)) as stream:
@@ -189,7 +216,7 @@ def setting_of(
         template = text
     return FormSetting(
         tokenizer,
-        dataset.sources[0],
+        dataset,
         seq_length,
         dataset.overlong,
         template,
@@ -200,4 +227,4 @@ def setting_of(
 
 def form_for(setting: FormSetting) -> Form:
     """The source's own, or else the objective's."""
-    return make_form(setting.source.form or setting.objective.form, setting, "dataset.form")
+    return make_form(setting.source.form or setting.objective.example_form, setting, "dataset.form")

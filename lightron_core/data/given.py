@@ -23,10 +23,14 @@ class RowMaker:
         self._setting, self._vocab = replace(setting, overlong="error"), vocab_size
         self._length = setting.seq_length
         self._forms: dict[str, Form] = {}
+        self._told: set[str] = set()
 
     @property
     def findings(self) -> list[Findings]:
         return [form.findings for form in self._forms.values()]
+
+    def new_warnings(self) -> list[str]:
+        return [new for each in self.findings for new in each.warnings_beyond(self._told)]
 
     def for_training(self, records: Sequence[Mapping[str, Any]]) -> list[Row]:
         return self._rows(records, self._form("training", self._setting.objective))
@@ -35,9 +39,12 @@ class RowMaker:
         """They need none of the objective's fields, and may be single examples under any."""
         trained = self._setting.objective
         plain = Objective(trained.name, trained.place, None)
-        if trained.documents == 1 or not any(_OF_SINGLE_EXAMPLES & set(each) for each in records):
-            vars(plain).update(form=trained.form, documents=trained.documents)
-        return self._rows(records, self._form(f"scoring {plain.form}", plain))
+        if trained.documents_per_example == 1 or not any(
+            _OF_SINGLE_EXAMPLES & set(each) for each in records
+        ):
+            plain.example_form = trained.example_form
+            plain.documents_per_example = trained.documents_per_example
+        return self._rows(records, self._form(f"scoring {plain.example_form}", plain))
 
     def _form(self, purpose: str, objective: Objective) -> Form:
         if purpose not in self._forms:

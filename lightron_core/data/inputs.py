@@ -70,7 +70,7 @@ class Input:
         setting, tokenizer = self._setting, self._setting.tokenizer
         return [
             fingerprint(self._source),
-            fingerprint(self.form),
+            self.form.key(),
             self.options.model_dump(
                 include={"max_samples", "columns", "ignored_columns", "encoding"}
             ),
@@ -78,7 +78,6 @@ class Input:
             setting.chat_template_kwargs,
             tokenizer and tokenizer.fingerprint(),
             repr(self.objective.fields),
-            self.objective.documents > 1 and (setting.seq_length, setting.overlong),
         ]
 
     def encode(self, records: list[Record]) -> list[tuple[str, Tokens]]:
@@ -90,7 +89,7 @@ class Input:
         return [(place, tokens) for place, tokens in placed if tokens and len(tokens.ids)]
 
     def _check_that_ids_suffice(self) -> None:
-        if self.objective.documents > 1 or self.objective.fields:
+        if self.objective.documents_per_example > 1 or self.objective.fields:
             raise LightronError(f"token files hold only ids, and {self.objective.name} needs more.")
 
 

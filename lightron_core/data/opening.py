@@ -43,7 +43,7 @@ class CorpusFacts:
     revised: list[str]
     """The hashes of the sources of which an earlier revision of their form made other ids."""
     revision: int
-    """The highest of its forms'."""
+    """The sum of its forms', so that it rises with any of them."""
     streams: list[str]
     """Those of the streams."""
     row_length: float
@@ -89,6 +89,7 @@ class OpenedData:
         self.mixes: list[PhaseMixture] = []
         self.packed: list[PackedRows] = []
         self._found: list[dict[str, Any]] = []  # the facts of each source of each phase
+        self._revisions: dict[str, int] = {}
         self._summary: list[str] = []
         self._warnings: list[str] = []
         self._held_out: set[str] = set()  # the origins of the first phase
@@ -115,7 +116,7 @@ class OpenedData:
             has_prompts=any(facts["is_text"] and facts["has_labels"] for facts in self._found),
             is_chat=is_chat,
             revised=[facts["content"] for facts in self._found if facts["is_revised"]],
-            revision=max(facts["revision"] for facts in self._found),
+            revision=sum(self._revisions.values()),
             streams=[s.key for s in self.sources.values() if isinstance(s, StreamedSource)],
             row_length=min((rows.facts["tokens"] / len(rows) for rows in self.training), default=1),
             epoch_rows=sum(map(len, self.training)),
@@ -131,7 +132,7 @@ class OpenedData:
         config = self._schedule.configs[phase]
         first_row = self._schedule.first_rows[phase]
         dataset, objective = config.dataset, self._objective
-        if dataset.cross_document and (objective.documents > 1 or objective.fields):
+        if dataset.cross_document and (objective.documents_per_example > 1 or objective.fields):
             raise LightronError("dataset.cross_document: this objective needs its examples apart.")
         earlier = self.mixes[-1].turns_before(first_row) if self.mixes else Counter[str]()
         keys: list[str] = []
@@ -173,7 +174,9 @@ class OpenedData:
                 "phase's source as it is in a `mixture`"
             )
         packing = Packing.of(
-            config, self._objective.documents, self._holdout if origin in self._held_out else 0.0
+            config,
+            self._objective.documents_per_example,
+            self._holdout if origin in self._held_out else 0.0,
         )
         if dataset.streaming:
             if packing.holdout:
@@ -200,7 +203,8 @@ class OpenedData:
                 "document_length": rows.facts["tokens"] / rows.facts["examples"],
             }
             description = describe(rows, True)
-        self._found.append(facts | {"revision": data.form.revision})
+        self._found.append(facts)
+        self._revisions[data.form.name] = data.form.revision
         self.names.setdefault(key, _name(options))
         self._warnings += facts["warnings"]
         if facts["is_text"] and facts["has_labels"] and packing.method == "concat":
@@ -223,7 +227,8 @@ class OpenedData:
         config = self._config
         most = self._config.eval.max_samples if self._config.eval else None
         packing = replace(
-            Packing.of(config, self._objective.documents, self._holdout), max_samples=most
+            Packing.of(config, self._objective.documents_per_example, self._holdout),
+            max_samples=most,
         )
         inputs = evaluation_inputs(config, self._model)
         sources: Sequence[SourceOptions] = [data.options for data in inputs]

@@ -9,6 +9,7 @@ import numpy as np
 
 from lightron_core.cache import content_digest
 from lightron_core.config.data import DEFAULT_SOURCE, SourceOptions
+from lightron_core.config.options import PluginChoice
 from lightron_core.data.examples import Record
 from lightron_core.data.form import Form
 from lightron_core.engine.component import Component
@@ -117,6 +118,8 @@ class Source(Component):
 
     reads: ClassVar[Collection[str]] = ("columns",)
     """The keys of `dataset` that mean something to it, such as `split`. Others are refused."""
+    is_chosen_by_name: ClassVar[bool] = True
+    """It reads the names that have its own as their prefix or suffix, without `dataset.source`."""
     description: ClassVar[str] = ""
     """Its kind of data, for that refusal."""
 
@@ -134,12 +137,22 @@ SOURCES = Registry("lightron.sources", Source, "source")
 
 def source_for(options: SourceOptions, place: str) -> Source:
     """The one that the config names, or that all names point to, as `x.sqlite` or `sqlite:x` do."""
-    pointed = {_pointed_to(name) for name in options.names}
-    by_name = pointed.pop() if len(pointed) == 1 else None
-    return SOURCES.make(options.source or by_name or DEFAULT_SOURCE, place)
+    choice: PluginChoice | str | None = options.source
+    if not choice:
+        choice, *others = sorted({_pointed_to(name) for name in options.names} or {DEFAULT_SOURCE})
+        if others:
+            raise LightronError(
+                f"{place}: these names need the sources {choice} and {others[0]}. Give each an "
+                "item of `dataset.mixture`."
+            )
+    source = SOURCES.make(choice, f"{place.removesuffix('.name')}.source")
+    source.place = place  # its errors from here on are about the data
+    return source
 
 
-def _pointed_to(name: str) -> str | None:
+def _pointed_to(name: str) -> str:
     prefix = name.partition(":")[0] if ":" in name else ""
-    words = prefix, Path(name).suffix.removeprefix(".").lower()
-    return next((word for word in words if word in SOURCES.installed()), None)
+    for word in (prefix, Path(name).suffix.removeprefix(".").lower()):
+        if word in SOURCES.installed() and SOURCES.find(word).component.is_chosen_by_name:
+            return word
+    return DEFAULT_SOURCE

@@ -1,6 +1,6 @@
 """A source's examples, tokenised once into memory-mapped files.
 
-ids.bin has all tokens end to end (int32), and ends.bin the place where each example ends (int64).
+ids.bin has all tokens end to end (int32), and ends.bin the offset where each example ends (int64).
 labels.bin lies beside ids.bin only if some example has labels of its own. joins.bin has a byte for
 each example: whether it is a part of a long text that goes on from the one before. Each
 field-N.bin has a number for each token (float32).

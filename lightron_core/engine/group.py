@@ -91,7 +91,7 @@ class Group:
     name: str
     ranks: tuple[int, ...]
     index: int
-    """This rank's place in `ranks`."""
+    """This rank's index in `ranks`."""
     process_group: Any
     _communicate: Callable[[Request], Handle]
     tag: str = ""

@@ -41,10 +41,10 @@ class Optimizer(Component):
     """It takes `training.betas` and `training.eps`."""
     inexact: ClassVar[bool] = False
     """It rounds on purpose, except in fp64, where `verify` can still prove a stack with it."""
-    state_dtype: ClassVar[torch.dtype | None] = None
+    stored_state_dtype: ClassVar[torch.dtype | None] = None
     """Of its state for an fp32 weight. By default that is fp32 too."""
-    operations: Sequence[tuple[Any, ...]] = ()
-    """As a module's: the kernels to prove when a run starts."""
+    kernel_operations: Sequence[tuple[Any, ...]] = ()
+    """As a module's `operations`: the kernels to prove when a run starts."""
 
     def set_up(self, ctx: Context) -> None:
         """Called once, after the plugins have wrapped the model. It may ask for groups."""
@@ -65,7 +65,7 @@ class OptimizerState:
     """An optimizer with its state for this rank's entries."""
 
     def __init__(self, ctx: Context, optimizer: Optimizer, training: TrainingOptions) -> None:
-        self._ctx, self._optimizer, self._training = ctx, optimizer, training
+        self._ctx, self._optimizer = ctx, optimizer
         self._state: dict[Entry, dict[str, Tensor]] = {}
         self._groups = _find_groups(ctx.ledger, training.parameter_groups)
         self.updates = 0
@@ -73,13 +73,13 @@ class OptimizerState:
 
     @property
     def operations(self) -> Sequence[tuple[Any, ...]]:
-        return self._optimizer.operations
+        return self._optimizer.kernel_operations
 
     def dtypes(self, entry: Entry) -> dict[str, torch.dtype]:
         """Of the tensors that are kept for `entry`, by name."""
         dtype = entry.parameter.dtype
         if dtype == torch.float32:
-            dtype = self._optimizer.state_dtype or dtype
+            dtype = self._optimizer.stored_state_dtype or dtype
         return dict.fromkeys(self._optimizer.state_names(entry), dtype)
 
     def moments(self, entry: Entry) -> dict[str, Tensor]:
@@ -111,7 +111,7 @@ class OptimizerState:
         self._optimizer.update(self._ctx, updates, self.updates)
 
     def _rate_and_decay(self, entry: Entry, rate: float) -> tuple[float, float]:
-        training = self._training
+        training = self._ctx.config.training
         group = self._groups.get(entry)
         decay = training.weight_decay if len(entry.shape) >= 2 else 0.0
         if group and group.weight_decay is not None:

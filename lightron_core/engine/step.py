@@ -57,8 +57,8 @@ class _Pass:
     outputs: Sequence[Tensor]
     objective: Tensor | None
     """What backward starts from."""
-    loss: Tensor | None
-    """The objective's own. It may get its value only in backward."""
+    deferred_loss: Tensor | None
+    """The objective's own, if it may get its value only in backward."""
 
 
 class Step(ReleasedStep):
@@ -131,6 +131,7 @@ class Step(ReleasedStep):
         inputs = [
             x.detach().requires_grad_(self.training and x.is_floating_point()) for x in inputs
         ]
+        defers = self._model.may_defer_loss = self.training and not self._needs_loss_in_forward
         with torch.set_grad_enabled(self.training), self._watching_modules(chunk):
             self._added_losses = []
             output = self._model(self.batches[index], chunk, inputs)
@@ -139,9 +140,10 @@ class Step(ReleasedStep):
         for name, at, value in output.statistics:
             self.statistics[name][at] += value.detach()
         if self.training:
-            self._passes[chunk, index] = _Pass(inputs, output.hidden, objective, output.loss)
-        elif output.loss is not None:
-            self.loss += output.loss
+            deferred_loss = output.loss if defers else None
+            self._passes[chunk, index] = _Pass(inputs, output.hidden, objective, deferred_loss)
+        if output.loss is not None and not defers:
+            self.loss += output.loss.detach()
         return [tensor.detach() for tensor in output.hidden]
 
     def add_loss(self, term: Tensor) -> None:
@@ -205,8 +207,8 @@ class Step(ReleasedStep):
             torch.autograd.backward(
                 [root for root, _ in roots], [gradient for _, gradient in roots]
             )
-        if saved.loss is not None:
-            self.loss += saved.loss.detach()
+        if saved.deferred_loss is not None:
+            self.loss += saved.deferred_loss.detach()
         inputs = [tensor for tensor in saved.inputs if tensor.requires_grad]
         return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
 

@@ -17,6 +17,7 @@ class Trainable(Protocol):
 
     compute_dtype: torch.dtype
     backlog: Backlog
+    may_defer_loss: bool
 
     @property
     def extra_fields(self) -> Sequence[str]: ...

@@ -66,7 +66,6 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         if optimizer:
             optimizer.set_up(ctx)
             self.optimizer = OptimizerState(ctx, optimizer, config.training)
-        self._max_grad_norm = config.training.max_grad_norm or math.inf
         self._pending: list[Step] = []
 
         mesh = ctx.mesh
@@ -207,7 +206,8 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         """Apply the gradients, unless a total is not finite or they are a spike, and drop them."""
         step.is_skipped = not totals.finite or self.optimizer.recent_norms.add(totals.grad_norm)
         if not step.is_skipped:
-            step.clip_factor = min(1.0, self._max_grad_norm / (totals.grad_norm + 1e-6))
+            highest = self.ctx.config.training.max_grad_norm or math.inf
+            step.clip_factor = min(1.0, highest / (totals.grad_norm + 1e-6))
             self.optimizer.apply(step.learning_rate, step.clip_factor)
             self.model.after_update(totals.statistics)
         self.drop_gradients()

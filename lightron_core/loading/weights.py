@@ -191,8 +191,8 @@ class FirstWeights:
         if re.fullmatch(f"{_DERIVED}|{naming.carried if naming else 'mtp[.].*'}", key):
             return True
         if self.source.is_wrapper and naming:  # all that stands beside the decoder
-            places = [PREFIXES[place] for place in ("wrapped", "wrapped first")]
-            if not key.startswith(("model.layers.", *(word for each in places for word in each))):
+            inside = *PREFIXES["wrapped"], *PREFIXES["wrapped first"], "model.layers."
+            if not key.startswith(inside):
                 return True
         # Layers that predict further tokens may be stored after the last.
         layer = re.search(r"\blayers\.(\d+)\.", key)

@@ -50,10 +50,16 @@ class Model(nn.Module, ReleasedModel):
         """transformers' config object."""
         self.compute_dtype = compute_dtype
         self.backlog = Backlog()
-        self.objective = Objective("", "objective", None)
+        self.train_for(Objective("", "objective", None))
+        self.may_defer_loss = False
+        """Whether the loss of this forward pass need have no value until backward."""
         self.stop_gradient: Callable[[Tensor], Tensor] = Tensor.detach
         self._receive: Callable[[Prediction], None] | None = None
         self._row_holders: Group | None = None
+
+    def train_for(self, objective: Objective) -> None:
+        self.objective = objective
+        self._objectives_own_loss = objective.loss  # to notice if a plugin wraps it
 
     def blocks(self) -> dict[int, nn.Module]:
         """The layers on this rank, by their number in the whole model."""
@@ -84,7 +90,7 @@ class Model(nn.Module, ReleasedModel):
     def extra_fields(self) -> list[str]:
         """What each row has for the objective, beside ids, targets and positions."""
         fields = list(self.objective.fields)
-        return [*fields, SIDE] if self.objective.documents > 1 else fields
+        return [*fields, SIDE] if self.objective.documents_per_example > 1 else fields
 
     @property
     def statistics(self) -> dict[str, tuple[int, ...]]:
@@ -93,7 +99,7 @@ class Model(nn.Module, ReleasedModel):
 
     def count(self, batch: Batch) -> int:
         """This rank's share of what the loss is divided by."""
-        if self.objective.documents > 1:
+        if self.objective.documents_per_example > 1:
             return int(((batch["positions"] == 0) & (batch[SIDE] == 0)).sum())
         return int((batch["targets"] != NO_TARGET).sum())
 

@@ -25,6 +25,7 @@ from lightron_core.model.logits import HeadLogits
 from lightron_core.model.rotary import Rotary
 from lightron_core.model.routing import MixtureOfExperts
 from lightron_core.model.spec import Spec
+from lightron_core.released import overrides
 from lightron_core.torch_private import forward_hooks
 
 LayerMaker = Callable[[Spec, int], nn.Module]
@@ -109,11 +110,12 @@ class Decoder(Model):
 
     def _is_loss_watched(self) -> bool:
         """Whether anything may read the loss on its way to the step. FSDP2's hooks do not."""
-        modules = self, self.lm_head
-        hooks = (hook for module in modules for hook in forward_hooks(module))
+        hooks = (hook for module in (self, self.lm_head) for hook in forward_hooks(module))
         return (
-            type(self).forward is not Decoder.forward
-            or any("forward" in vars(module) for module in modules)
+            not self.may_defer_loss
+            or self.objective.loss != self._objectives_own_loss
+            or overrides(self, Decoder, "forward")
+            or overrides(self.lm_head, Head, "forward")
             or any(not getattr(hook, "__module__", "").startswith("torch.") for hook in hooks)
         )
 

@@ -15,6 +15,7 @@ from lightron_core.model.kernels import Operation
 from lightron_core.model.linear import add_product, bypasses_autograd
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.parameters import Init, declare
+from lightron_core.released import ReleasedHead, score_by
 
 _ALIGNMENT = 64  # rows of the head; a GPU's bf16 matmuls are slow on others
 
@@ -53,7 +54,7 @@ def _score_in_pieces(
         logits = LOGITS.on(x)(buffer[: len(rows)], rows, matrix)
         cap_derivative = head.apply_cap(logits)
         logits[:, words:] = -math.inf
-        piece_loss, gradient = head.score(logits, wanted, size, scale is not None, scale)
+        piece_loss, gradient = score_by(head, logits, wanted, size, scale)
         loss += piece_loss
         if gradient is not None:
             gradient = gradient if cap_derivative is None else gradient.mul_(cap_derivative)
@@ -167,7 +168,7 @@ def _exercise(score: Any, random: Any) -> tuple[Tensor, Tensor]:
 LOSS = Operation("loss", _score_in_place, [], _exercise)
 
 
-class Head(nn.Module):
+class Head(nn.Module, ReleasedHead):
     """The summed cross-entropy of the tokens that have a target. It never holds all logits."""
 
     weight: Tensor
@@ -211,15 +212,13 @@ class Head(nn.Module):
         logits.mul_(self.cap)
         return derivative
 
-    def score(
-        self, logits: Tensor, targets: Tensor, size: int, grad: bool, scale: Tensor | None = None
+    def score_scaled(
+        self, logits: Tensor, targets: Tensor, size: int, scale: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The loss of at most `size` tokens and, with `grad`, the gradient of `scale` times it.
+        """The loss of at most `size` tokens and, with a `scale`, the gradient of that times it.
 
         It overwrites `logits`.
         """
-        if grad and scale is None:
-            scale = logits.new_ones((), dtype=at_least_fp32(logits.dtype))
 
         def combine(normalisers: Tensor, picked: Tensor) -> tuple[Tensor, Tensor]:
             # Padded to the full size, so that traffic does not depend on the data.
@@ -228,4 +227,4 @@ class Head(nn.Module):
             return both[:, :1], both[:, 1:]
 
         local, here = localise(targets[:, None], self.vocab_start, logits.shape[1])
-        return LOSS.on(logits)(logits, local, here, combine, scale if grad else None)
+        return LOSS.on(logits)(logits, local, here, combine, scale)

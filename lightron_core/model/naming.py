@@ -96,12 +96,12 @@ class Naming:
             yield self._links(shapes, *form)
 
     def _links(
-        self, shapes: Mapping[str, Shape], apart: bool, file_renames: Renames, place: str
+        self, shapes: Mapping[str, Shape], apart: bool, file_renames: Renames, prefixes: str
     ) -> list[Link]:
         links = {name: Link(name, name) for name in shapes}
         for join in reversed(self.joins if apart else (*self.joins, _EXPERTS)):
             links |= _joined(join, shapes)
-        trunk, head = PREFIXES[place]
+        trunk, head = PREFIXES[prefixes]
         one_by_one = (r"(experts)\.((?:gate|up|down)_proj)$", r"\1.{}.\2.weight")
         placed = ((r"^model\.", trunk), (r"^lm_head\.", head))
         rules = [*self.renames, *([one_by_one] if apart else []), *file_renames, *placed]

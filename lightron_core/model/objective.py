@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from lightron_core.config.options import PluginChoice
 from lightron_core.engine.component import Component
 from lightron_core.engine.registry import Registry
 from lightron_core.model.prediction import Prediction
-from lightron_core.released import ReleasedObjective
+from lightron_core.released import ReleasedObjective, by_pairs
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Terms(NamedTuple):
 class Objective(Component, ReleasedObjective):
     """The base of every objective. Its own loss is plain cross-entropy."""
 
-    form: ClassVar[str] = "auto"
-    """The form that makes its examples of records."""
-    documents: ClassVar[int] = 1
-    """In each example. With more than one, no row parts them, and the loss is a mean over examples.
+    example_form: str = by_pairs("auto", if_pairs="pairs")
+    """The name of the form that makes its examples of records; by default "auto"."""
+    documents_per_example: int = by_pairs(1, if_pairs=2)
+    """By default 1. With more, no row parts them, and the loss is a mean over examples.
 
     `batch[SIDE]` then has the number of each token's document.
     """

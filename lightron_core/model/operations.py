@@ -1,6 +1,7 @@
 """The operations of the core's blocks, each with what a kernel for it must be.
 
-`operation.plain` is the reference. Shapes end in the last dimensions that matter.
+`operation.plain` is the reference. The blocks call each from their own forward and backward, so a
+kernel needs no autograd.
 """
 
 from lightron_core.model import activations, experts, head, linear, rotary
@@ -13,9 +14,10 @@ capped_attention = table.CAPPED_ATTENTION
 gating = activations.GATING
 """Two functions: (activation, gate, up) to the product, and with its gradient to theirs."""
 rotation = rotary.ROTATION
-"""(x [rows, length, heads, d], cos, sin, direction) to x turned forward (1) or back (-1)."""
-rotation_formula = rotary.turn_as_formula
-"""The same function without writes in place, for a compiler."""
+"""(x [rows, length, heads, d], cos, sin, direction) to a new `x`, turned forward (1) or back (-1).
+
+Channel i pairs with i + d / 2. `cos` and `sin` are [rows, length, 1, d / 2].
+"""
 products = linear.PRODUCTS
 """From (x, weight) to the `matmul` for the three products of that linear layer."""
 accumulation = linear.ACCUMULATION

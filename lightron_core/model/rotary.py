@@ -50,6 +50,7 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 def turn_as_formula(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """The operation `rotation` without writes in place, for a compiler."""
     first, second = x.chunk(2, dim=-1)
     sin = sin * direction
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

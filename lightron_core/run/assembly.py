@@ -1,6 +1,7 @@
 """Puts a trainer together from a config: the stack, the model, the objective and the optimizer."""
 
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,11 +23,15 @@ from lightron_core.released import posted_summary
 from lightron_core.run.identity import has_same_plugins
 
 
-class Assembly(NamedTuple):
+class Assembly:
     """A trainer whose model is still on the meta device."""
 
-    trainer: Trainer[Model]
-    summary: Summary
+    def __init__(self, trainer: Trainer[Model], summary: Summary) -> None:
+        self.trainer, self._summary = trainer, summary
+
+    @property
+    def summary(self) -> Summary:
+        return Summary(*posted_summary(self.ctx)) | self._summary
 
     @property
     def ctx(self) -> Context:
@@ -49,7 +54,7 @@ def assemble(
     stack = stack or Stack(config.plugins)
     optimizer = OPTIMIZERS.make(config.optimizer, f"optimizer {config.optimizer.name}")
     model, warnings = build_model(config.training, source, device, stack)
-    model.objective = make_objective(config.objective)
+    model.train_for(make_objective(config.objective))
     if (second := model.objective.second_model) and second.name is None:
         warnings += _switch_off_dropout(model)
     is_resumed = bool(manifest and has_same_plugins(manifest, stack))
@@ -61,7 +66,7 @@ def assemble(
         if is_set and not optimizer.reads_betas:
             warnings.append(f"training.{key} has no effect on {optimizer.name}")
     warnings += _frozen_new_tokens(trainer, source)
-    summary = Summary(*posted_summary(trainer.ctx))
+    summary = Summary()
     for plugin in stack.plugins:
         summary |= plugin.summarise_set_up()
     facts = _idle_ranks(trainer.ctx.mesh, config.training.global_batch_size)
@@ -80,7 +85,10 @@ def _switch_off_dropout(model: Model) -> list[str]:
         (module, name)
         for module in model.modules()
         for name, value in vars(module).items()
-        if ("drop" in name or (name == "p" and "Dropout" in type(module).__name__))
+        if (
+            re.search("dropout|drop$|^drop_(prob|rate)", name)
+            or (name == "p" and "Dropout" in type(module).__name__)
+        )
         if isinstance(value, float) and value
     ]
     for module, name in rates:

@@ -1,4 +1,4 @@
-"""A run that goes on from another's checkpoint, with its optimizer and its place in the data."""
+"""A run that goes on from another's checkpoint, with its optimizer and its position in the data."""
 
 import shutil
 from collections.abc import Sequence

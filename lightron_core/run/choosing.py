@@ -85,7 +85,7 @@ def join_where_they_pay(
 ) -> Summary:
     """Apply each of `plugins` that pays off on every rank, over the steps after `done`."""
     ctx, model = trainer.ctx, trainer.model
-    summary, posted = Summary(), len(ctx.warnings)
+    summary = Summary()
     tokens = (training.total_steps - done) * training.global_batch_size * training.seq_length
     flops = tokens * model.flops_per_token(training.seq_length) / world.size
     for plugin in plugins:
@@ -97,4 +97,4 @@ def join_where_they_pay(
             summary |= plugin.summarise_set_up()
         else:  # it may say why it could not join
             summary |= Summary(warnings=plugin.summarise_set_up().warnings)
-    return summary | Summary(ctx.facts, ctx.warnings[posted:])
+    return summary

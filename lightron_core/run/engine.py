@@ -190,9 +190,8 @@ class Engine:
 
     def _rows(self, make: Callable[[Examples], list[Row]], examples: Examples) -> list[Row]:
         rows = make(examples)
-        for findings in self._row_maker.findings:
-            for warning in findings.new_warnings():
-                self._world.console.warn(warning)
+        for warning in self._row_maker.new_warnings():
+            self._world.console.warn(warning)
         return rows
 
     def _own_randomness(self) -> Any:

@@ -29,9 +29,9 @@ class Journal:
     @contextmanager
     def launch(self, summary: Summary, has_tokenizer: bool) -> Iterator[None]:
         """Around the steps of one launch."""
-        if self._world.rank == 0:
-            self._begin(summary, has_tokenizer)
         try:
+            if self._world.rank == 0:
+                self._begin(summary, has_tokenizer)
             yield
         except LightronError:  # after any other error, the other ranks must not be kept waiting
             self._send("run_ended")
@@ -55,8 +55,7 @@ class Journal:
     def training_finished(self) -> None:
         if self._deliveries:
             run = self._run or self._describe(self._state.models.summary, [], has_tokenizer=True)
-            with self._world.watchdog.long_task():
-                self._send("training_finished", run=run)
+            self._send("training_finished", run=run)
 
     def close(self) -> None:
         while self._deliveries:

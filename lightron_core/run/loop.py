@@ -61,15 +61,14 @@ class Loop:
                 f"{self._config.output_dir} is at step {self._step}. Raise training.total_steps to "
                 "train on, or choose a new output_dir to start over."
             )
-        if not status:
-            self._journal.training_finished()
-        with world.watchdog.long_task():
-            self._journal.close()
+        with world.watchdog.long_task(), closing(self._journal):
+            if not status:
+                self._journal.training_finished()
         return status
 
     @event
     def after_update(self, step: Step, totals: Totals) -> None:
-        self._notes, self._totals = step.notes, totals
+        self._last_step, self._totals = step, totals
 
     def _launch(self, owes_evaluation: bool) -> int:
         world, state, training = self._world, self._state, self._config.training
@@ -147,7 +146,7 @@ class Loop:
             line["mfu"] = line["tokens_per_second"] * flops / (self._peak_flops * self._world.size)
         if self._step in self._schedule.starts[1:]:
             console.say((f"A new phase begins: {describe_batch(self._ctx, training)}", "bold"))
-        self._journal.record(line, self._notes)
+        self._journal.record(line, self._last_step.notes)
         if line.get("skipped"):
             is_spike = self._totals.finite
             cause = "gradient norm is a spike" if is_spike else "loss or gradient is not finite"

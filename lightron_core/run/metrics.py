@@ -33,6 +33,7 @@ def _texts(output_dir: Path) -> list[bytes]:
 
 
 def read_metrics(output_dir: Path) -> list[Line]:
+    """The sound lines of metrics.jsonl, if there is one. A number that was not finite is None."""
     return list(filter(None, map(_parsed, _texts(output_dir))))
 
 

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lightron_core.data.form import FormSetting, form_for
+from lightron_core.data.form import FormSetting
 from lightron_core.loading.settings import portable_config
 from lightron_core.loading.source import ModelSource
 from lightron_core.loading.tokenizer import Tokenizer
@@ -17,8 +17,9 @@ _TOKENIZER_FILES = (
 
 
 def model_files(
-    source: ModelSource, setting: FormSetting, is_text: bool, is_chat: bool
+    source: ModelSource, setting: FormSetting, is_text: bool, stops: list[str]
 ) -> dict[str, bytes]:
+    """`stops` are the tokens that end an answer in the run's conversations."""
     from transformers import GenerationConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -37,7 +38,7 @@ def model_files(
         if tokenizer.folder is None or tokenizer.folder != source.folder:
             for key in ("bos_token_id", "eos_token_id"):  # the config's are another tokenizer's
                 config[key] = generation[key] = getattr(tokenizer.full, key)
-        if is_chat and (stops := form_for(setting).stop_tokens()):
+        if stops:
             _stop_at(generation, tokenizer.full.convert_tokens_to_ids(stops))
         files = _tokenizer_files(tokenizer, setting.chat_template)
     if source.folder:  # a tower is carried through, and AutoProcessor needs these to feed it

@@ -9,6 +9,7 @@ from lightron_core.checkpoint.state import REFERENCE, restore
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.config.phases import in_steps
 from lightron_core.config.schema import Config, ModelOptions
+from lightron_core.engine.plugin import Summary
 from lightron_core.engine.stack import Stack
 from lightron_core.loading.hub import Hub
 from lightron_core.loading.weights import FirstWeights
@@ -56,9 +57,10 @@ class RankModels:
         self.source = first_rank_first(world, hub, lambda: resolve_run_model(config, hub, newest))
         settled = with_precision(world, config, device, newest)
         self.precision = settled.training.precision
-        self.trainer, summary = assemble(settled, self.source, device, store, stack, newest)
+        self._assembly = assemble(settled, self.source, device, store, stack, newest)
+        self.trainer = self._assembly.trainer
         check_model(self.trainer, config.training, world.local_size, row_length=1)
-        self.summary = summary | prove_kernels(world, self.trainer, config.kernels)
+        self._kernels = prove_kernels(world, self.trainer, config.kernels)
         other = first_rank_first(
             world, hub, lambda: resolve_second(self.trainer, self.source, teacher)
         )
@@ -72,6 +74,10 @@ class RankModels:
             self._weights = {self.trainer: self.first_weights}
             if second and other:
                 self._weights[second] = FirstWeights(other, second.model, second.ctx)
+
+    @property
+    def summary(self) -> Summary:
+        return self._assembly.summary | self._kernels
 
     def identity(self) -> Identity:
         teacher = next((w for t, w in self._weights.items() if t not in self.saved), None)

@@ -43,13 +43,16 @@ class Delivery:
     def __init__(self, reporter: Reporter, warn: Callable[[str], None]) -> None:
         self._reporter, self._warn = reporter, warn
         self._events = manager_of(report_events, [reporter]).hook
-        self._has_failed = False
+        self._has_started = self._has_failed = False
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._drain, daemon=True)
         if reporter.in_background:
             self._thread.start()
 
     def send(self, name: str, **arguments: Any) -> None:
+        self._has_started |= name == "run_started"
+        if name == "run_ended" and not self._has_started:  # the launch was refused before that
+            return
         if self._reporter.in_background:
             self._queue.put((name, arguments))
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,7 @@ from lightron_core.checkpoint.state import frozen_keys, held_state
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.config.phases import PhaseSchedule, in_steps
 from lightron_core.config.schema import Config
-from lightron_core.data.form import Findings, FormSetting, setting_of
+from lightron_core.data.form import Findings, FormSetting, form_for, setting_of
 from lightron_core.engine.plugin import Plugin
 from lightron_core.errors import LightronError
 from lightron_core.run.checks import check_room
@@ -82,7 +83,8 @@ class RunState:
             is_text, is_chat = (kind in self.data_kinds for kind in kinds)
             with self._world.watchdog.long_task():
                 source = self.models.source
-                saver.model_files = model_files(source, self.form_setting, is_text, is_chat)
+                stops = self._stop_tokens() if is_chat else []
+                saver.model_files = model_files(source, self.form_setting, is_text, stops)
         return saver.model_files.keys()
 
     def start_save(
@@ -102,6 +104,12 @@ class RunState:
     def wait_for_save(self) -> None:
         if self._has_saver:
             self._saver.wait()
+
+    def _stop_tokens(self) -> list[str]:
+        phases = self.config.by_phase().values()
+        by_form = {repr(each.form): each for phase in phases for each in phase.dataset.sources}
+        forms = (form_for(replace(self.form_setting, source=each)) for each in by_form.values())
+        return list(dict.fromkeys(token for form in forms for token in form.stop_tokens()))
 
     def _load(self, tidy: bool) -> int:
         """From the newest checkpoint, whose step is returned, or else the first weights."""

@@ -44,7 +44,7 @@ def _examples(objective: Objective) -> Iterator[dict[str, Any]]:
         return [rng.randrange(53) for _ in range(rng.randint(least, most))]
 
     for _ in range(60):
-        if record := FORMS.find(objective.form).component.made_up_record(tokens):
+        if record := FORMS.find(objective.example_form).component.made_up_record(tokens):
             yield record
             continue
         ids = tokens(2, 30)
@@ -64,7 +64,7 @@ def tiny_config(
     choice = PluginChoice.model_validate(changes.get("objective", "next-token"))
     objective = OBJECTIVES.make(choice, "objective")
     columns = "".join(f"-{column.name}" for column in objective.fields.values())
-    form = "" if objective.form == Objective.form else f"-{objective.form}"
+    form = "" if objective.example_form == Objective.example_form else f"-{objective.example_form}"
     if not (data := folder / f"tiny{form or columns}.jsonl").exists():
         data.write_text("".join(json.dumps(example) + "\n" for example in _examples(objective)))
     model = _model(family, changes.pop("model_config", {}))

@@ -49,7 +49,7 @@ class Evaluate(Command):
 
 
 class Branch(Command):
-    """Make a run that goes on from a checkpoint, with its optimizer and its place in the data."""
+    """Make a run that goes on from a checkpoint, with its optimizer and position in the data."""
 
     def run(
         self,

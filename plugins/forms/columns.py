@@ -47,6 +47,7 @@ class ByColumns(Form):
 
     def set_up(self, setting: FormSetting) -> None:
         super().set_up(setting)
+        self.reads_length = self.documents > 1  # the core shortens an example of one
         self._encoder = Encoder(setting, self.findings)
         self._objective = setting.objective
         self._renamed: Mapping[Any, str] = setting.source.columns
@@ -81,7 +82,8 @@ class ByColumns(Form):
                 )
         found = f"found the columns {', '.join(map(repr, columns)):.200}"
         for other in FORMS.working():
-            if isinstance(other, Rewriter) and other.columns and other.use_of(columns):
+            own = set(map(plain_name, other.columns)) if isinstance(other, Rewriter) else None
+            if own and own <= set(map(plain_name, columns)):
                 return f"{found}, which {other.name} reads. Set `dataset.form: {other.name}`"
         return found + self.what_is_needed(columns)
 

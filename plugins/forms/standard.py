@@ -79,5 +79,5 @@ class Auto(_Single):
 
 @cache
 def _for_pairs() -> str:
-    names = [name for name, kind in OBJECTIVES.bundled().items() if kind.form == "pairs"]
+    names = [name for name, kind in OBJECTIVES.bundled().items() if kind.example_form == "pairs"]
     return f"set `objective: {names[0]}`" if names else "choose an objective that takes pairs"

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightron_core.api.kernels import Kernel, KernelSet, Operation, fused, operations
+from lightron_core.api.kernels import (
+    Kernel,
+    KernelSet,
+    Operation,
+    fused,
+    operations,
+    turn_as_formula,
+)
 
 
 class Inductor(KernelSet):
@@ -20,7 +27,7 @@ class Inductor(KernelSet):
         gating = operations.gating
         yield operations.loss, kernel(_load_loss, serves_cpu=True)
         yield gating, kernel(lambda _: tuple(map(fused, gating.plain)), serves_cpu=True)
-        yield operations.rotation, kernel(lambda _: fused(operations.rotation_formula))
+        yield operations.rotation, kernel(lambda _: fused(turn_as_formula))
         yield operations.expert_sums, kernel(lambda _: fused(_add_in_one_pass))
 
 

@@ -22,7 +22,7 @@ from lightron_core.api.family import (
     declare,
 )
 from lightron_core.api.parallel import Context, Plugin, seams
-from lightron_plugins.lora.products import add_to, branch
+from lightron_plugins.lora.products import add_to, branch, is_left_alone
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -90,17 +90,17 @@ class Adapters:
     def _dropped(self, x: Tensor) -> Tensor:
         return F.dropout(x, self._dropout, self._model.training) if self._dropout else x
 
-    def _branch(self, down: Linear, begun: list[Tensor], _: nn.Module, inputs: Any) -> Any:
+    def _branch(self, down: Linear, begun: list[Tensor], base: nn.Module, inputs: Any) -> Any:
         """Takes A x first, so that its gradient is added to the base's within the matmul."""
         if torch.compiler.is_compiling() or not self._is_on or self._dropout:
             return None
-        if inputs[0].dtype != self._ctx.dtype:
+        if inputs[0].dtype != self._ctx.dtype or not is_left_alone(base):
             return None
         begun[:] = branch(down, inputs[0])
         return begun[0], *inputs[1:]
 
     def _add_to_output(
-        self, down: Linear, up: Linear, begun: list[Tensor], _: nn.Module, inputs: Any, y: Tensor
+        self, down: Linear, up: Linear, begun: list[Tensor], base: nn.Module, inputs: Any, y: Tensor
     ) -> Tensor:
         if not self._is_on:
             return y
@@ -108,6 +108,8 @@ class Adapters:
             low = begun.pop()
         else:
             low = down(self._dropped(inputs[0]).to(y.dtype))
+        if not torch.compiler.is_compiling() and not is_left_alone(base):
+            y = y.clone()
         return add_to(up, y, low.to(y.dtype), self._scale)
 
     def _project(

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightron_core.api.family import Linear
 from lightron_core.api.kernels import (
@@ -26,6 +26,12 @@ def add_to(up: Linear, total: Tensor, x: Tensor, scale: float) -> Tensor:
     if _is_plain_product(up) and total.is_contiguous():
         return _AddLinear.apply(total, x, up.weight, up.backlog, scale)
     return total + up(x * scale)
+
+
+def is_left_alone(base: nn.Module) -> bool:
+    """Only the adapter's two hooks see its result and its input's gradient, so both may change."""
+    is_usual = type(base).forward in (Linear.forward, nn.Linear.forward)
+    return is_usual and "forward" not in vars(base) and count_forward_hooks(base) == (1, 1)
 
 
 def _is_plain_product(module: Linear) -> bool:

@@ -42,8 +42,8 @@ class Dpo(Objective):
 
     options_model = DpoOptions
     options: DpoOptions
-    form = "pairs"
-    documents = 2
+    example_form = "pairs"
+    documents_per_example = 2
 
     @property
     def metrics(self) -> Sequence[str]:
@@ -76,5 +76,5 @@ class Dpo(Objective):
         auxiliary = None
         if options.sft_weight:
             auxiliary = -options.sft_weight * over_pairs(of_answer(logprobs, 0, as_mean=True))
-        figures = map(over_pairs, (margins, (margins > _TIE).to(margins.dtype), chosen, rejected))
-        return Terms(over_pairs(losses), auxiliary, dict(zip(self.metrics, figures, strict=True)))
+        sums = map(over_pairs, (margins, (margins > _TIE).to(margins.dtype), chosen, rejected))
+        return Terms(over_pairs(losses), auxiliary, dict(zip(self.metrics, sums, strict=True)))

@@ -65,8 +65,8 @@ class AdamWBf16(AdamW):
     """AdamW with its moments in bf16, rounded stochastically. It is inexact."""
 
     inexact = True
-    state_dtype = torch.bfloat16
-    operations = ((STEP,),)
+    stored_state_dtype = torch.bfloat16
+    kernel_operations = ((STEP,),)
 
     def update(self, ctx: Context, updates: Sequence[Update], count: int) -> None:
         if ctx.dtype == torch.float64:

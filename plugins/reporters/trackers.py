@@ -95,8 +95,12 @@ class Wandb(Reporter):
 def has_login() -> bool:
     """`wandb.init` would ask for one on the terminal, and wait."""
     import wandb
+    from wandb.sdk.lib.wbauth import read_netrc_auth  # `wandb.login` rewrites the user's settings
 
-    return bool(wandb.login(prompt=False, verify=False))
+    settings = wandb.setup().settings
+    if settings.api_key or any(map(os.environ.get, ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"))):
+        return True
+    return bool(read_netrc_auth(host=settings.base_url))
 
 
 def _numbers(line: dict[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -56,10 +56,11 @@ def _marks(relative: Path) -> set[str]:
     return marks | {_LONG_NAMES[mark] for mark in marks if mark in _LONG_NAMES}
 
 
-def by_split(folder: Path, files: list[Path], asked: str) -> dict[str, list[Path]]:
+def by_split(folder: Path, files: list[Path], requested: str) -> dict[str, list[Path]]:
     """The files of each split that has any. Those of no split train, unless others say `train`."""
     marks = {file: _marks(file.relative_to(folder)) for file in files}
-    splits = {name: [f for f in files if name.lower() in marks[f]] for name in (*_SPLITS, asked)}
+    names = *_SPLITS, requested
+    splits = {name: [f for f in files if name.lower() in marks[f]] for name in names}
     held_out = {file for name in _SPLITS[1:] for file in splits[name]}
     if not (held_out and splits["train"]):
         splits["train"] = [file for file in files if file not in held_out]

@@ -11,6 +11,8 @@ _FEW_FILES = 64  # up to this many are looked into at the start; more are shards
 
 
 class ByName(Source):
+    is_chosen_by_name = False  # `auto` looks at what a name is, so `corpus.saved/` is any folder
+
     def find(self, name: str, reading: Reading) -> Records:
         raise NotImplementedError
 

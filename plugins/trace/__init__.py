@@ -1,6 +1,6 @@
 """Where a step goes: compute, waiting on each axis, bytes for each purpose, data and optimizer.
 
-The first rank's figures go into metrics.jsonl under `trace`, and a summary to the console. Ranks
+The first rank's timings go into metrics.jsonl under `trace`, and a summary to the console. Ranks
 write timelines to output_dir/trace/, which ui.perfetto.dev opens. On a GPU the device is
 synchronised at the borders of a phase, and a wait is timed by events on the stream. What
 FSDP2 does on streams of its own runs beside compute, and does not count as waiting.

@@ -8,7 +8,6 @@ from surface import surface
 
 from lightron_core.testing import make_trainer, run_ranks, tiny_config
 
-RELEASED = json.loads(Path(__file__).with_name("api_1.json").read_text())
 POSITIONAL = "POSITIONAL_OR_KEYWORD"
 # Made on demand, so they show only on an instance.
 DYNAMIC = {"lightron_core.Step.expert_counts"}
@@ -25,10 +24,11 @@ def takes_the_same_calls(old, new):
     )
 
 
-def test_every_released_name_and_signature_holds():
-    today = surface()
-    assert [name for name in RELEASED if name not in {*today, *DYNAMIC}] == []
-    signatures = {name: old for name, old in RELEASED.items() if old}
+@pytest.mark.parametrize("release", ["api_1.json", "api_2.json"])
+def test_every_released_name_and_signature_holds(release):
+    released, today = json.loads(Path(__file__).with_name(release).read_text()), surface()
+    assert [name for name in released if name not in {*today, *DYNAMIC}] == []
+    signatures = {name: old for name, old in released.items() if old}
     assert [
         n for n, old in signatures.items() if not takes_the_same_calls(old, today[n] or [])
     ] == []

@@ -34,8 +34,8 @@ def _describe(registry: Registry[Any], name: str) -> dict[str, Any]:
     options = component.options_model.model_json_schema().get("properties", {})
     order = {key: list(getattr(component, key, ())) for key in ("does", "follows", "excludes")}
     own_traits = [text for key, text in _TRAITS.items() if getattr(component, key, False)]
-    if getattr(component, "documents", 1) == 2:
-        own_traits.append("learns from pairs" if registry.noun == "objective" else "makes pairs")
+    if getattr(component, "documents_per_example", 1) == 2:
+        own_traits.append("learns from pairs")
     return facts | {
         "summary": (inspect.getdoc(component) or "").partition("\n")[0],
         "hooks": hooks_of(component) if issubclass(component, Plugin) else [],

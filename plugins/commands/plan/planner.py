@@ -96,7 +96,8 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
     rows, length = config.training.global_batch_size, config.training.seq_length
     check_batch(rows, ranks, 1, length)  # one rank's rows are really made
     source = resolve_model(config.model)
-    trainer, summary = dry_run(config, source, ranks)
+    assembly = dry_run(config, source, ranks)
+    trainer, summary = assembly.trainer, assembly.summary
     ctx, training = trainer.ctx, config.training
     layer_axes = ctx.mesh.splitting("layers")
     firsts = [sum(each) for each in itertools.product(*(a.peers(0) for a in layer_axes))]

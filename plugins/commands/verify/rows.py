@@ -14,7 +14,7 @@ def awkward_row(config: Config, objective: Objective, vocab: int, number: int) -
     """Rows of uneven length with documents of any length, of which some have no target."""
     rng = random.Random(f"{config.training.seed} {number}")
     limit = config.training.seq_length
-    per_example = objective.documents
+    per_example = objective.documents_per_example
     length = limit if number % 3 == 0 else rng.randint(1, limit)
     packed = config.dataset.packing != "none" and not config.dataset.cross_document
     sizes: list[int] = []

@@ -1,6 +1,7 @@
 """Plugins from other packages: installed as distributions, and found by their entry points."""
 
 import importlib
+import runpy
 import shutil
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from helpers import ROOT, check_stack, console_of, metrics, run, stack, stored
 
 from lightron_core import LightronError
+from lightron_core.api.tools import KINDS
 from lightron_core.checkpoint.storage import WEIGHTS
 from lightron_core.testing import (
     assert_equal_to_one_process,
@@ -44,10 +46,7 @@ def site(tmp_path_factory):
     sources = [
         *(file.parent for file in examples.glob("*/pyproject.toml")),
         write_plugin("my-idea", folder),
-        *(
-            write_plugin(f"my-{kind}", folder, kind)
-            for kind in ("family", "objective", "optimizer")
-        ),
+        *(write_plugin(f"my-{kind}", folder, kind) for kind in KINDS if kind != "plugin"),
     ]
     offline = "--no-deps", "--no-build-isolation", "--no-index"
     result = run(
@@ -93,7 +92,7 @@ def test_a_new_family_objective_and_optimizer_work_together(installed, tmp_path)
     kinds = {"objective": "my-objective", "optimizer": "my-optimizer"}
     assert verify(tiny_config(tmp_path, stack("tp 2"), "my-family", **kinds)).equal
     listed = {each["name"]: each["kind"] for each in describe_plugins()}
-    assert all(listed[f"my-{kind}"] == kind for kind in ("family", "objective", "optimizer"))
+    assert all(listed[f"my-{kind}"] == kind for kind in KINDS if kind != "plugin")
 
 
 @pytest.mark.slow
@@ -136,8 +135,14 @@ def test_a_new_plugin_installs_and_trains(installed, tmp_path):
     assert listed["options"]["report"]["default"] is True
 
 
+@pytest.mark.parametrize("name", ["source", "form", "kernel", "reporter", "format", "command"])
+def test_a_new_component_passes_its_check(installed, tmp_path, name):
+    test = installed.parent / f"lightron-my-{name}/test_lightron_my_{name}.py"
+    runpy.run_path(str(test))["test_it_conforms"](tmp_path)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["idea", "family", "objective", "optimizer"])
+@pytest.mark.parametrize("name", ["idea", "family", "objective", "optimizer", "source"])
 def test_a_new_plugins_own_tests_pass(installed, monkeypatch, name):
     monkeypatch.setenv("PYTHONPATH", str(installed))
     result = run(sys.executable, "-m", "pytest", cwd=installed.parent / f"lightron-my-{name}")
