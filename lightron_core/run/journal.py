@@ -65,11 +65,13 @@ class Journal:
         state, source = self._state, self._state.models.source
         assert state.data
         with self._writing():
-            resolved = yaml.safe_dump(resolved_config(state.config, source.hub), sort_keys=False)
-            (state.folder.local / "resolved.yaml").write_text(resolved)
             self._metrics = MetricsFile(state.folder.local, state.saved_step)
         self._run = self._describe(summary, self._metrics.kept, has_tokenizer)
-        self._send("run_started", run=self._run)
+        self._send("run_started", run=self._run)  # a reporter may refuse, so nothing is written yet
+        with self._writing():
+            resolved = yaml.safe_dump(resolved_config(state.config, source.hub), sort_keys=False)
+            (state.folder.local / "resolved.yaml").write_text(resolved)
+            self._metrics.open()
         for warning in (
             *summary.warnings,
             *state.data.facts.warnings,

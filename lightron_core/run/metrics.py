@@ -66,8 +66,8 @@ def as_line(line: Line) -> str:
 
 class MetricsFile:
     def __init__(self, output_dir: Path, done: int) -> None:
-        """Keep the lines up to step `done`. Later ones move to metrics.discarded.jsonl."""
-        path = output_dir / "metrics.jsonl"
+        """Keep the lines up to step `done`. `open` moves later ones to another file."""
+        self._path = path = output_dir / "metrics.jsonl"
         self.kept: list[Line] = []
         self.warnings: list[str] = []
         texts = _texts(output_dir)
@@ -92,12 +92,16 @@ class MetricsFile:
                 f"{output_dir} has no checkpoint, so the run starts from step 0. Its earlier "
                 f"metrics are {moved}"
             )
+        self._texts = kept, discarded
+
+    def open(self) -> None:
+        kept, discarded = self._texts
         if discarded:
-            with (output_dir / "metrics.discarded.jsonl").open("ab") as file:
+            with self._path.with_name("metrics.discarded.jsonl").open("ab") as file:
                 file.writelines(discarded)
-        fresh = output_dir / ".metrics.jsonl"
+        fresh = self._path.with_name(".metrics.jsonl")
         write_durably(fresh, b"".join(kept))
-        self._file = fresh.replace(path).open("a", buffering=1)
+        self._file = fresh.replace(self._path).open("a", buffering=1)
 
     def write(self, line: Line) -> None:
         self._file.write(as_line(line))
