@@ -131,11 +131,6 @@ class ReleasedStep(HasStatistics):
         self.before_update: list[Callable[[], None]] = []
         self.after_update: list[Callable[[], None]] = []
 
-    @property
-    def _needs_loss_in_forward(self) -> bool:
-        """Those listeners saw a micro-batch's loss in `loss` before its backward pass."""
-        return bool(self.before_backward)
-
 
 def _call(listeners: list[Any], *arguments: Any) -> None:
     for listener in listeners:

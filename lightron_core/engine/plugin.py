@@ -77,6 +77,8 @@ class Plugin(Component):
     """It works on Lightron's own `Decoder` only, not on a module of transformers."""
     reads_declarations: ClassVar[bool] = False
     """It goes by what modules declare, and so may cut or change a decoder of any family."""
+    allows_deferred_loss: ClassVar[bool] = False
+    """Its `schedule_step` needs a micro-batch's loss only after backward, which saves memory."""
     inexact: ClassVar[bool] = False
     """It changes the result on purpose, as gradient compression does."""
 

@@ -86,6 +86,11 @@ class Stack:
         return any(isinstance(p, Plugin) and Trait.ONLY_WATCHES not in p.does for p in acting)
 
     @property
+    def allows_deferred_loss(self) -> bool:
+        scheduling = (hook.plugin for hook in self.schedule_step.get_hookimpls())
+        return all(each.allows_deferred_loss for each in scheduling if isinstance(each, Plugin))
+
+    @property
     def inexact(self) -> list[str]:
         return [plugin.name for plugin in self.plugins if plugin.inexact]
 

@@ -92,6 +92,8 @@ class Step(ReleasedStep):
         """How many earlier steps add to the same update. Each has its own random streams."""
         self.training = training
         """False in an evaluation, which has no backward passes."""
+        self.defers_loss = False
+        """If so, a micro-batch's loss is added to `loss` in its backward pass, not in forward."""
         self.learning_rate = learning_rate(ctx.config.training, number) if training else 0.0
         self.clip_factor: float | None = None
         """What clipping multiplied the gradients by. It is known in `after_update`."""
@@ -131,7 +133,7 @@ class Step(ReleasedStep):
         inputs = [
             x.detach().requires_grad_(self.training and x.is_floating_point()) for x in inputs
         ]
-        defers = self._model.may_defer_loss = self.training and not self._needs_loss_in_forward
+        self._model.may_defer_loss = self.defers_loss
         with torch.set_grad_enabled(self.training), self._watching_modules(chunk):
             self._added_losses = []
             output = self._model(self.batches[index], chunk, inputs)
@@ -140,9 +142,9 @@ class Step(ReleasedStep):
         for name, at, value in output.statistics:
             self.statistics[name][at] += value.detach()
         if self.training:
-            deferred_loss = output.loss if defers else None
+            deferred_loss = output.loss if self.defers_loss else None
             self._passes[chunk, index] = _Pass(inputs, output.hidden, objective, deferred_loss)
-        if output.loss is not None and not defers:
+        if output.loss is not None and not self.defers_loss:
             self.loss += output.loss.detach()
         return [tensor.detach() for tensor in output.hidden]
 

@@ -106,6 +106,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
             step = self.start_step(number, rows, training=True)
             step.rows = total_rows
             step.draw = len(self._pending)
+            step.defers_loss = self.stack.allows_deferred_loss
             self.compute(step)
         for earlier in self._pending[-1:]:
             earlier.batches = []  # only its sums are still needed

@@ -34,6 +34,7 @@ class DataParallel(Plugin):
 
     options_model = DdpOptions
     options: DdpOptions
+    allows_deferred_loss = True
     does = (Trait.SUMS_GRADIENTS,)
     follows = (
         Trait.CHANGES_MODEL,

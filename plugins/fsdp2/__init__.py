@@ -74,6 +74,7 @@ class FullySharded(Plugin):
 
     options_model = Fsdp2Options
     options: Fsdp2Options
+    allows_deferred_loss = True
     does = (Trait.SHARDS_STATE,)
     follows = (Trait.CHANGES_MODEL, Trait.CUTS_WEIGHTS, Trait.CUTS_LAYERS)
     excludes = (Trait.SHARDS_STATE,)

@@ -54,6 +54,7 @@ class PipelineParallel(Plugin):
 
     options_model = PpOptions
     options: PpOptions
+    allows_deferred_loss = True
     does = (Trait.CUTS_LAYERS,)
     follows = (Trait.CHANGES_MODEL,)
     needs_seams = True

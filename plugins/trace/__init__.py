@@ -33,6 +33,7 @@ class Trace(Plugin):
 
     options_model = TraceOptions
     options: TraceOptions
+    allows_deferred_loss = True
     does = (Trait.ONLY_WATCHES,)
 
     @hookimpl

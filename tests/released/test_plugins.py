@@ -23,6 +23,12 @@ from lightron_core.testing import tiny_config
 PAIR = {"prompt": [1, 2], "chosen": [3, 4], "rejected": [5]}
 
 
+class KeepsBatches(Plugin):
+    @hookimpl(wrapper=True)
+    def schedule_step(self, step):
+        return (yield)
+
+
 class CopiesBatches(Plugin):
     @hookimpl(wrapper=True)
     def schedule_step(self, step):
@@ -122,7 +128,7 @@ def second_step(config):
 @pytest.mark.parametrize("objective", ["next-token", "dpo"])
 def test_a_copied_batch_trains_as_its_original(tmp_path, objective):
     copied = second_step(config_with(tmp_path, CopiesBatches, objective=objective))
-    plain = second_step(config_with(tmp_path, objective=objective))
+    plain = second_step(config_with(tmp_path, KeepsBatches, objective=objective))
     assert (copied["loss"], copied["grad_norm"]) == (plain["loss"], plain["grad_norm"])
 
 

@@ -73,6 +73,7 @@ class _Metered(Plugin):
     """Runs a step's passes on fake tensors. Its rows are made before that, and stay real."""
 
     does = (Trait.ONLY_WATCHES,)
+    allows_deferred_loss = True
 
     def __init__(self, meter: Meter, traffic: Counter[Route], abridges: bool) -> None:
         super().__init__("meter", "plan", None)

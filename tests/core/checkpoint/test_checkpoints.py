@@ -134,7 +134,7 @@ def test_with_no_sound_checkpoint_the_run_does_not_start_over(config):
 def reseal(run, **changes):
     """Make step 4's manifest agree with its files again, as anyone can."""
     checkpoints_folder = CheckpointFolder(run)
-    folder = (checkpoints_folder.path / "step-4").rename(checkpoints_folder.place.workplace(4))
+    folder = (checkpoints_folder.path / "step-4").rename(checkpoints_folder.location.workplace(4))
     manifest = Checkpoint(folder).manifest
     files = {name: describe_file(folder / name) for name in manifest["files"]}
     checkpoints_folder.publish(4, manifest | {"files": files} | changes)

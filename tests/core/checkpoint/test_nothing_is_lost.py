@@ -179,7 +179,9 @@ def test_damaged_metrics_and_a_rate_that_jumps_are_warned_of(config):
 def test_a_misshapen_checkpoint_is_set_aside(config, change):
     folder = CheckpointFolder(config.output_dir)
     if change:
-        manifest = Checkpoint((folder.path / "step-4").rename(folder.place.workplace(4))).manifest
+        manifest = Checkpoint(
+            (folder.path / "step-4").rename(folder.location.workplace(4))
+        ).manifest
         folder.publish(4, manifest | change)
     else:
         (folder.path / "step-4/lightron.json").unlink()

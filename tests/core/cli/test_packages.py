@@ -128,10 +128,7 @@ def test_a_new_plugin_installs_and_trains(installed, tmp_path):
     train(config := tiny_config(tmp_path, ["my-idea"]), 2)
     assert metrics(config)[0]["micro_batches"] == 2
     [listed] = [plugin for plugin in describe_plugins() if plugin["name"] == "my-idea"]
-    assert (listed["package"], listed["hooks"]) == (
-        "lightron-my-idea",
-        ["build_mesh", "schedule_step"],
-    )
+    assert (listed["package"], listed["hooks"]) == ("lightron-my-idea", ["build_mesh"])
     assert listed["options"]["report"]["default"] is True
 
 

@@ -13,6 +13,7 @@ from helpers import write_jsonl
 from rows import epoch, first_rows, numbered_documents, targets_in, wide_corpus
 
 from lightron_core import LightronError
+from lightron_core.data.inputs import Input
 from lightron_core.data.stream import lane, source
 from lightron_plugins.sources import blocks
 
@@ -110,10 +111,8 @@ def test_a_small_source_has_one_lane_and_exact_epochs(tmp_path):
 
 
 def count_records(monkeypatch):
-    counts, encode = [], source.encode_records
-    monkeypatch.setattr(
-        source, "encode_records", lambda r, *more: counts.append(len(r)) or encode(r, *more)
-    )
+    counts, encode = [], Input.encode
+    monkeypatch.setattr(Input, "encode", lambda self, r: counts.append(len(r)) or encode(self, r))
     return counts
 
 

@@ -132,10 +132,11 @@ def test_a_listener_that_would_never_be_called_is_refused(tmp_path, name, cause)
         check_stack(tiny_config(tmp_path, of_this_file(name)), 1)
 
 
-def gradients_after_forward_and_after_backward(world, config):
+def gradients_after_forward_and_after_backward(world, config, defers):
     trainer = make_trainer(world, config)
     row = {"input_ids": [1, 2, 3], "targets": [2, 3, 4], "positions": [0, 1, 2]}
     step, [chunk] = trainer.start_step(1, [[row]], training=True), trainer.ctx.chunks
+    step.defers_loss = defers
     weights = [entry.tensor for entry in trainer.ctx.ledger]
     for weight in weights:
         weight.grad = torch.zeros_like(weight)
@@ -146,8 +147,9 @@ def gradients_after_forward_and_after_backward(world, config):
     return untouched, all(w.grad.any() for w in weights), float(step.loss - expected)
 
 
+@pytest.mark.parametrize("defers", [True, False])
 @pytest.mark.parametrize("tied", [True, False])
-def test_a_forward_pass_writes_no_gradient(tmp_path, tied):
+def test_a_forward_pass_writes_no_gradient(tmp_path, tied, defers):
     config = tiny_config(tmp_path, [], "llama", model_config={"tie_word_embeddings": tied})
-    [found] = run_ranks(gradients_after_forward_and_after_backward, 1, config)
+    [found] = run_ranks(gradients_after_forward_and_after_backward, 1, config, defers)
     assert found == (True, True, pytest.approx(0, abs=1e-12))

@@ -52,7 +52,7 @@ def test_a_model_names_the_operations_that_it_needs(tmp_path, monkeypatch):
     model = check_stack(tiny_config(tmp_path, ["fp8"], "qwen3_next"), 1).model
     choices = choose_for(model.modules(), torch.device("cuda"), torch.bfloat16, False)
     needed = {name.split()[0] for name in choices}
-    others = {"experts", "experts'", "gating", "loss", "fp32", "fp8"}
+    others = {"experts", "experts'", "gating", "logits", "loss", "fp32", "fp8"}
     assert needed == {"attention", "RoPE", "delta", *others}
 
 
@@ -135,9 +135,10 @@ class Doubled(NextToken):
         return super().loss(prediction)._replace(loss=2 * prediction.cross_entropy(is_loss=True))
 
 
-def test_an_objective_that_breaks_its_promise_is_stopped(tmp_path):
-    with (
-        Engine(tiny_config(tmp_path, [], "llama", objective=f"{__file__}:Doubled")) as engine,
-        pytest.raises(RuntimeError, match="the loss was scaled"),
-    ):
-        engine.train_step()
+def test_an_objective_may_scale_a_loss_that_it_said_it_would_not(tmp_path):
+    lines = []
+    for objective in (f"{__file__}:Doubled", "next-token"):
+        with Engine(tiny_config(tmp_path, [], "llama", objective=objective)) as engine:
+            lines.append(engine.train_step())
+    for key in ("loss", "grad_norm"):
+        assert lines[0][key] == pytest.approx(2 * lines[1][key], rel=1e-12)

@@ -32,7 +32,7 @@ def test_it_is_torchs_muon_up_to_that_ones_bf16(tmp_path):
 
 
 def test_it_takes_the_projections_and_leaves_the_rest_to_adamw(tmp_path):
-    trainer = check_stack(tiny_config(tmp_path, [], "gpt_oss", optimizer="muon"), 1)
+    trainer = check_stack(tiny_config(tmp_path, [], "gpt_oss", optimizer="muon"), 1).trainer
     trainer.allocate()
     names = [e.name for e in trainer.ctx.ledger if "momentum" in trainer.optimizer.moments(e)]
     assert len(names) == 3 * 7 and all(name.endswith(("_proj", "_proj.weight")) for name in names)
