@@ -19,11 +19,22 @@ SIDE, EXAMPLE_START = "side", "pair_start"
 """The fields of examples that have several documents: the number of a token's document within its
 example, from 0, and the index in the row at which the example begins.
 """
+COPIES = "copies"
+"""The field of rows that have become one: [1, length, those rows], how often each had a token."""
+START, BORROWED = "start", "borrowed"
+"""In a row whose documents need not begin at position 0: `Places.document` and `.borrowed`."""
 T = TypeVar("T")
 
 
 class Places:  # no dataclass, which FSDP2 would search for tensors at every layer
     """Where tokens stand in their rows. Attention masks come from this alone, on the host."""
+
+    borrowed: np.ndarray | None = None
+    """For one row with shared prompts, [length, (start, stop)]: the indices at which another
+    document has the tokens that come before each token's own.
+    """
+    sampling: Any = None
+    """While a model writes: the `PromptPass` or `TokenPass` that this is."""
 
     def __init__(self, index: np.ndarray, document: np.ndarray, uncut: Places | None = None):
         self.index = index
@@ -36,7 +47,9 @@ class Places:  # no dataclass, which FSDP2 would search for tensors at every lay
 
     def select(self, columns: Sequence[int]) -> Places:
         chosen = np.asarray(columns, dtype=np.int64)
-        return Places(self.index[chosen], self.document[:, chosen], uncut=self)
+        selected = Places(self.index[chosen], self.document[:, chosen], uncut=self)
+        selected.borrowed = None if self.borrowed is None else self.borrowed[chosen]
+        return selected
 
     @property
     def whole(self) -> Places:
@@ -82,6 +95,12 @@ class Batch:
     def length(self) -> int:
         return len(self.places.index)
 
+    @property
+    def opens_example(self) -> Tensor:
+        """With the field SIDE: True at the first token of each example."""
+        opens = torch.from_numpy(self.places.document == self.places.index)
+        return to_device(opens, self[SIDE].device) & (self[SIDE] == 0)
+
     def keep(self, columns: Sequence[int]) -> None:
         """Keep only these columns, in ascending order, of every field."""
         chosen = torch.tensor(columns, dtype=torch.long)
@@ -125,11 +144,16 @@ def collate(rows: Sequence[Row], multiple: int, extra_fields: Sequence[str] = ()
     arrays |= {name: np.zeros(shape, dtype=np.float32) for name in extra_fields}
     for number, row in enumerate(rows):
         for name, values in row.items():
+            if name in (COPIES, START, BORROWED):
+                arrays[name] = np.zeros((*shape, *values.shape[1:]), values.dtype)
             arrays[name][number, : len(values)] = values
     index = np.arange(shape[1])
     positions = arrays["positions"]
-    places = Places(index, np.where(positions == PADDING, PADDING, index - positions))
+    starts = arrays.pop(START, index - positions)
+    places = Places(index, np.where(positions == PADDING, PADDING, starts))
+    if BORROWED in arrays:
+        [places.borrowed] = arrays.pop(BORROWED)
     if SIDE in arrays:
-        opens = (positions == 0) & (arrays[SIDE] == 0)
+        opens = (places.document == index) & (arrays[SIDE] == 0)
         arrays[EXAMPLE_START] = np.maximum.accumulate(np.where(opens, index, 0), axis=1)
     return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, places)

@@ -107,6 +107,5 @@ def evaluation_line(line: dict[str, Any]) -> str:
     numbers = (
         f"{name} {value:,.{2 if name == 'perplexity' else 4}f}" for name, value in others.items()
     )
-    return (
-        f"eval after step {line['step']}  {'  '.join(numbers)}  on {line['eval_tokens']:,} tokens"
-    )
+    size = f"  on {line['eval_tokens']:,} tokens" if "eval_tokens" in line else ""
+    return f"eval after step {line['step']}  {'  '.join(numbers)}{size}"

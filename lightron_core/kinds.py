@@ -13,6 +13,8 @@ from lightron_core.model.family import FAMILIES
 from lightron_core.model.kernels import KERNELS
 from lightron_core.model.objective import OBJECTIVES
 from lightron_core.run.reporters import REPORTERS
+from lightron_core.run.samplers import SAMPLERS
+from lightron_core.run.tasks import TASKS
 
 KINDS: dict[str, Registry[Any]] = {
     registry.noun: registry
@@ -24,6 +26,8 @@ KINDS: dict[str, Registry[Any]] = {
         SOURCES,
         FORMS,
         KERNELS,
+        SAMPLERS,
+        TASKS,
         REPORTERS,
         FORMATS,
         COMMANDS,

@@ -1,7 +1,7 @@
 """What the author of any component needs. Importing it does not import torch."""
 
 from lightron_core.config.options import Options, validate
-from lightron_core.config.yaml_reader import read_yaml_file
+from lightron_core.config.yaml_reader import read_yaml, read_yaml_file
 from lightron_core.console import Console, fact_in_words
 from lightron_core.engine.component import Component
 from lightron_core.engine.dispatch import event
@@ -45,6 +45,7 @@ __all__ = [
     "open_binary",
     "open_text",
     "printable",
+    "read_yaml",
     "read_yaml_file",
     "size_in_words",
     "suggest",

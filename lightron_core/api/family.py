@@ -1,6 +1,6 @@
 """For the author of a family, and for plugins that change a model: the blocks."""
 
-from lightron_core.batches import NO_TARGET, PADDING, to_device
+from lightron_core.batches import NO_TARGET, PADDING, START, to_device
 from lightron_core.loading.progress_bars import without_bars
 from lightron_core.model.activations import activate
 from lightron_core.model.attention import attend, attend_backward, attend_forward
@@ -27,12 +27,14 @@ from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.rotary import Rotary, rotate
 from lightron_core.model.routing import MixtureOfExperts
 from lightron_core.model.spec import Spec, Unsupported, read_spec
+from lightron_core.model.states import PromptPass, PromptSlot, States, TokenPass
 from lightron_core.parameters import Init, declare, declare_existing
 
 __all__ = [
     "FAMILIES",
     "NO_TARGET",
     "PADDING",
+    "START",
     "Attend",
     "Attention",
     "Decoder",
@@ -52,12 +54,16 @@ __all__ = [
     "Model",
     "Naming",
     "Output",
+    "PromptPass",
+    "PromptSlot",
     "Recurrence",
     "Region",
     "RmsNorm",
     "Rotary",
     "Spec",
+    "States",
     "TokenMixer",
+    "TokenPass",
     "Unsupported",
     "activate",
     "at_least_fp32",

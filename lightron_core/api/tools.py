@@ -35,6 +35,7 @@ from lightron_core.run.reading import RankData
 from lightron_core.run.report_events import Run
 from lightron_core.run.reporters import Reporter
 from lightron_core.run.resuming import resolve_run_model
+from lightron_core.run.scoring import target_logprobs
 from lightron_core.run.second_model import attach_second, resolve_second
 from lightron_core.run.world import World
 from lightron_core.textfile import as_json
@@ -93,6 +94,7 @@ __all__ = [
     "run_training",
     "sampled_document_lengths",
     "short_documents",
+    "target_logprobs",
     "with_precision",
     "write_safetensors",
 ]

@@ -141,7 +141,7 @@ class DatasetOptions(SourceOptions):
 
 
 class EvalOptions(Options):
-    """Validation data: a held-out share, or another split or source."""
+    """Validation: a loss on a held-out share or on another split or source, and tasks."""
 
     holdout: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Keep this share of the training examples, evenly spaced, for evaluation alone."""
@@ -151,14 +151,22 @@ class EvalOptions(Options):
     """Evaluate on this source, read with the training data's `columns`."""
     max_samples: PositiveInt | None = None
     """Evaluate on at most this many examples of each source."""
+    tasks: list[PluginChoice] = []
+    """What to measure besides the loss, or instead of it. Each is a name with its options."""
     interval: PositiveInt = 100
     """Steps between evaluations. There is one before the first step and one after the last."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if bool(self.holdout) == bool(self.split or self.name):
-            raise ValueError("give either `holdout`, or `split` and/or `name`")
+        if (self.holdout and (self.split or self.name)) or not (self.has_data or self.tasks):
+            raise ValueError("give either `holdout`, or `split` and/or `name`, or only `tasks`")
+        if self.max_samples and not self.has_data:
+            raise ValueError("`max_samples` is for the loss. Give each task its own")
         return self
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.holdout or self.split or self.name)
 
 
 def changed_data(dataset: DatasetOptions, changes: dict[str, Any], place: str) -> DatasetOptions:

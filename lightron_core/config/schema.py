@@ -117,11 +117,10 @@ class LoggingOptions(Options):
 
     @property
     def choices(self) -> list[PluginChoice]:
-        """All reporters, with those that the keys `wandb`, `tensorboard` and `sample` stand for."""
+        """All reporters, with those that the keys `wandb` and `tensorboard` stand for."""
         short: dict[str, Any] = {
             "tensorboard": {} if self.tensorboard else None,
             "wandb": self.wandb and self.wandb.model_dump(),
-            "sample": None if self.sample is None else {"prompt": self.sample},
         }
         named = ({name: options} for name, options in short.items() if options is not None)
         return [*self.default_reporters, *self.reporters, *map(PluginChoice.model_validate, named)]
@@ -152,6 +151,8 @@ class Config(Options):
     """What is minimised: a name, or one name with its options."""
     optimizer: PluginChoice = PluginChoice.model_validate("adamw")
     """How the weights are updated: a name, or one name with its options."""
+    rollouts: dict[str, Any] | None = None
+    """Train on the model's own answers to the data's prompts. These are the task's options."""
     kernels: list[PluginChoice] | None = None
     """The kernel sets to try, in order; by default all that are installed. `[]` takes none."""
     eval: EvalOptions | None = None
@@ -161,23 +162,30 @@ class Config(Options):
     checkpoint: CheckpointOptions = CheckpointOptions()
     logging: LoggingOptions = LoggingOptions()
 
-    @model_validator(mode="after")
-    def _sample_has_a_checkpoint(self) -> Self:
-        if self.logging.sample is not None and not self.checkpoint.enabled:
-            raise ValueError("`logging.sample` reads the last checkpoint, so leave them enabled")
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_rollouts(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("rollouts") is None:
+            return values
+        if isinstance(dataset := values.get("dataset", {}), dict):
+            values = values | {"dataset": {"packing": "none"} | dataset}
+        return {"objective": "policy-gradient"} | values
 
     @model_validator(mode="after")
     def _sections_fit(self) -> Self:
-        if self.checkpoint.keep_best and not (self.eval and self.checkpoint.enabled):
-            raise ValueError("`checkpoint.keep_best` needs an `eval` section, and checkpoints")
+        has_loss = self.eval and self.eval.has_data
+        if self.checkpoint.keep_best and not (has_loss and self.checkpoint.enabled):
+            raise ValueError(
+                "`checkpoint.keep_best` needs an `eval` section with data, and checkpoints"
+            )
         if self.dataset.streaming and self.eval and self.eval.holdout:
             raise ValueError("a stream has no `eval.holdout`. Give `eval.name` or `eval.split`")
         starts = [phase.start for phase in self.phases]
         if starts != sorted(set(starts)):
             raise ValueError(f"`phases` must start at rising steps, found {starts}")
-        if self.phases:
-            self.by_phase()
+        packings = {phase.dataset.packing for phase in self.by_phase().values()}
+        if self.rollouts is not None and packings != {"none"}:
+            raise ValueError("with `rollouts` a row is one prompt, so leave out `dataset.packing`")
         changes_rows = any(phase.dataset or phase.training.seq_length for phase in self.phases)
         if self.training.epochs and (self.dataset.streaming or changes_rows):
             raise ValueError(

@@ -50,7 +50,7 @@ class TrainingOptions(Options):
     global_batch_size: PositiveInt = 64
     """Rows in a step. It need not divide evenly among ranks or micro-batches."""
     micro_batch_size: PositiveInt = 2
-    """At most this many rows in one forward pass."""
+    """At most this many rows in one forward pass or, if they share prompts, as many tokens."""
     total_steps: PositiveInt = 1000
     """The last step. Raise it to train on."""
     total_tokens: PositiveInt | None = None
@@ -83,6 +83,8 @@ class TrainingOptions(Options):
     """Clip the global gradient norm to this; `null` does not clip."""
     precision: Literal["auto", "bf16", "fp32", "fp64"] = "auto"
     """`auto` is bf16 where every rank's GPU or CPU has it. Weights and sums stay in fp32."""
+    share_prompts: bool = True
+    """Compute a prompt once for all the examples of a micro-batch that begin with it."""
     auto_plugins: list[str] = ["compile"]
     """Plugins that `train` adds where they make the run faster. `[]` adds none."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -25,13 +25,18 @@ Cursors = dict[str, Cursor]
 
 class Corpus:
     def __init__(
-        self, config: Config, model: ModelSource, progress: Progress = lambda *_: None
+        self,
+        config: Config,
+        model: ModelSource,
+        progress: Progress = lambda *_: None,
+        trains: bool = True,
     ) -> None:
-        if not config.dataset.is_given:
+        """Unless it `trains`, it has only the evaluation's own sources."""
+        if trains and not config.dataset.is_given:
             raise LightronError(
                 "dataset: `name` is required: a file, a hub data set or builtin:python."
             )
-        self._config, self._model = config, model
+        self._config, self._model, self._trains = config, model, trains
         self._rebuilding = threading.Lock()
         self._data = self._open(progress)
         self.facts = self._data.facts
@@ -131,8 +136,8 @@ class Corpus:
         sources = sum(len(phase.dataset.sources) for phase in self._config.by_phase().values())
         for _ in range(3 * sources):
             with suppress(DamagedCache):  # each attempt discards the folder that stopped it
-                return OpenedData(self._config, self._model, progress)
-        return OpenedData(self._config, self._model, progress)
+                return OpenedData(self._config, self._model, progress, self._trains)
+        return OpenedData(self._config, self._model, progress, self._trains)
 
     def _sound(self, read: Callable[[], Row]) -> Row:
         """A row, for which the cache is built again if it turns out to be damaged."""

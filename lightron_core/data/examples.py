@@ -1,5 +1,7 @@
 """What data is on its way to a row: first a record, and then an example's tokens."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,12 +41,33 @@ class Tokens:
     """Whether it goes on from the example before, as a part of the same text."""
     fields: dict[str, np.ndarray] = field(default_factory=dict)
     """For the objective: one number for each token."""
+    record: Record | None = None
+    """Columns that come along with it, as JSON. They need `packing: none`."""
+
+
+RECORD = "record"
+"""In a row: the bytes of its example's `record`."""
+
+
+def packed(record: Record) -> bytes:
+    return json.dumps([record.place, record.values], default=str).encode()
+
+
+def unpacked(content: bytes) -> Record:
+    return Record(*json.loads(content))
+
+
+def with_lists(values: Any) -> Any:
+    """In a program's own record, tensors and arrays stand for lists."""
+    if not isinstance(values, Mapping):
+        return values
+    return {key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()}
 
 
 def part_of(tokens: Tokens, start: int, stop: int) -> Tokens:
     labels = None if tokens.labels is None else tokens.labels[start:stop]
     fields = {name: values[start:stop] for name, values in tokens.fields.items()}
-    return Tokens(tokens.ids[start:stop], labels, fields=fields)
+    return Tokens(tokens.ids[start:stop], labels, fields=fields, record=tokens.record)
 
 
 def end_to_end(parts: list[Tokens]) -> Tokens:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightron_core.batches import NO_TARGET, SIDE, Row
-from lightron_core.data.examples import Record, Tokens
+from lightron_core.data.examples import Record, Tokens, with_lists
 from lightron_core.data.form import Findings, Form, FormSetting, form_for
 from lightron_core.data.packing import with_positions_by_side
 from lightron_core.errors import error_at
@@ -52,7 +52,7 @@ class RowMaker:
         return self._forms[purpose]
 
     def _rows(self, given: Sequence[Mapping[str, Any]], form: Form) -> list[Row]:
-        records = [Record(f"examples[{n}]", _with_lists(values)) for n, values in enumerate(given)]
+        records = [Record(f"examples[{n}]", with_lists(values)) for n, values in enumerate(given)]
         encoded = zip(records, form.encode(records), strict=True)
         return [self._row(record.place, tokens) for record, tokens in encoded]
 
@@ -75,10 +75,3 @@ class RowMaker:
             row[name] = values if name == SIDE else np.append(values[1:], 0)
         kept = None if SIDE in row else self._length  # the last token is only a target
         return with_positions_by_side({name: values[:kept] for name, values in row.items()})
-
-
-def _with_lists(values: Any) -> Any:
-    """Tensors and arrays stand for lists."""
-    if not isinstance(values, Mapping):
-        return values
-    return {key: each.tolist() if hasattr(each, "tolist") else each for key, each in values.items()}

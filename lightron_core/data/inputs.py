@@ -1,19 +1,20 @@
 """One source of a config together with its form: from a name to tokenised examples."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from lightron_core.config.data import SourceOptions
 from lightron_core.config.schema import Config
 from lightron_core.data.examples import Record, Tokens
-from lightron_core.data.form import form_for, setting_of
+from lightron_core.data.form import Form, FormSetting, form_for, setting_of
+from lightron_core.data.prompts import PROMPTS, objective_of_data
 from lightron_core.data.source import Reading, source_for
 from lightron_core.engine.registry import fingerprint
 from lightron_core.errors import LightronError
 from lightron_core.loading.source import ModelSource
-from lightron_core.model.objective import make_objective
 
 
 class Input:
@@ -27,7 +28,7 @@ class Input:
     ) -> None:
         """`phase` is the config with the values of the phase that reads it."""
         self.options, self.place, self.vocab_size = options, place, model.vocab_size
-        self.dataset, self.objective = phase.dataset, make_objective(phase.objective)
+        self.dataset, self.objective = phase.dataset, objective_of_data(phase)
         setting = setting_of(
             self.dataset, phase.training.seq_length, model.tokenizer, self.objective
         )
@@ -54,16 +55,8 @@ class Input:
                 reading.refuse("token files", "form")
                 self._check_that_ids_suffice()
 
-    @contextmanager
-    def naming_place(self) -> Iterator[None]:
-        try:
-            yield
-        except LightronError as error:
-            is_named = str(error).startswith(f"{self.place}: ")
-            raise error if is_named else LightronError(f"{self.place}: {error}") from None
-        except OSError as error:
-            cause = f"{error.filename} cannot be read: {error.strerror}"
-            raise LightronError(f"{self.place}: {cause}.") from None
+    def naming_place(self) -> AbstractContextManager[None]:
+        return _naming(self.place)
 
     def how_encoded(self) -> list[object]:
         """All that decides which tokens its records become."""
@@ -89,8 +82,33 @@ class Input:
         return [(place, tokens) for place, tokens in placed if tokens and len(tokens.ids)]
 
     def _check_that_ids_suffice(self) -> None:
-        if self.objective.documents_per_example > 1 or self.objective.fields:
+        objective = self.objective
+        is_of_prompts = objective.example_form == PROMPTS
+        if objective.documents_per_example > 1 or objective.fields or is_of_prompts:
             raise LightronError(f"token files hold only ids, and {self.objective.name} needs more.")
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except LightronError as error:
+        is_named = str(error).startswith(f"{place}: ")
+        raise error if is_named else LightronError(f"{place}: {error}") from None
+    except OSError as error:
+        raise LightronError(
+            f"{place}: {error.filename} cannot be read: {error.strerror}."
+        ) from None
+
+
+def whole_records(model: ModelSource, options: SourceOptions, place: str) -> list[Record]:
+    """Those of a small source, with all their columns."""
+    source, form = source_for(options, place), Form("records", place, None)
+    form.set_up(FormSetting(None, options))
+    reading = Reading(options, form, "none", model.hub, model.vocab_size)
+    with _naming(place):
+        source.check_keys(reading)
+        return list(islice(source.open(reading).read(), options.max_samples))
 
 
 def training_inputs(phase: Config, model: ModelSource, number: int = 0) -> Iterator[Input]:
@@ -104,8 +122,10 @@ def training_inputs(phase: Config, model: ModelSource, number: int = 0) -> Itera
 def evaluation_inputs(config: Config, model: ModelSource) -> list[Input]:
     """Those that are read for evaluation alone."""
     options, sources = config.eval, config.dataset.sources
-    if not options or options.holdout:
+    if not options or not (options.name or options.split):
         return []
+    if not options.name and not config.dataset.is_given:
+        raise LightronError("eval.split: it is a split of `dataset.name`. Give that, or eval.name.")
     changes = options.model_dump(include={"split", "max_samples"})
     inherited: Collection[str] = ()
     if options.name:

@@ -15,12 +15,12 @@ from lightron_core.data.inputs import Input, evaluation_inputs, training_inputs
 from lightron_core.data.order import PhaseMixture
 from lightron_core.data.packing import PackedRows, Packing
 from lightron_core.data.prepared import PreparedSource, checked_rows, describe, open_store
+from lightron_core.data.prompts import objective_of_data
 from lightron_core.data.stream.source import StreamedSource
 from lightron_core.data.tokens import Progress
 from lightron_core.errors import LightronError
 from lightron_core.loading.hub import is_hub_name
 from lightron_core.loading.source import ModelSource
-from lightron_core.model.objective import make_objective
 from lightron_core.remote import is_url
 
 LONG_ROW = 32_768
@@ -79,9 +79,12 @@ def sampled_document_lengths(config: Config, model: ModelSource) -> list[float]:
 
 
 class OpenedData:
-    def __init__(self, config: Config, model: ModelSource, progress: Progress) -> None:
+    def __init__(
+        self, config: Config, model: ModelSource, progress: Progress, trains: bool = True
+    ) -> None:
+        """Unless it `trains`, it opens only the evaluation's own sources."""
         self._config, self._model, self._progress = config, model, progress
-        self._objective = make_objective(config.objective)
+        self._objective = objective_of_data(config)
         self._schedule = PhaseSchedule(config)
         self.sources: dict[str, PreparedSource | StreamedSource] = {}
         self.names: dict[str, str] = {}
@@ -94,12 +97,12 @@ class OpenedData:
         self._warnings: list[str] = []
         self._held_out: set[str] = set()  # the origins of the first phase
         self._held_out_files: set[str] = set()
-        identities = [self._open_phase(0)]
+        identities = [self._open_phase(0) if trains else {"dataset": {}}]
         self.training = list(self.packed)
-        identities += map(self._open_phase, range(1, len(self._schedule.configs)))
+        identities += map(self._open_phase, range(1, len(self._schedule.configs) if trains else 0))
         eval_rows = self._open_evaluation()
         is_chat = any(facts["is_chat"] for facts in self._found)
-        if self._config.dataset.chat_template_kwargs and not is_chat:
+        if self._config.dataset.chat_template_kwargs and trains and not is_chat:
             self._warnings.append(
                 "dataset.chat_template_kwargs has no effect: no chat template is used"
             )
@@ -175,7 +178,7 @@ class OpenedData:
             )
         packing = Packing.of(
             config,
-            self._objective.documents_per_example,
+            self._objective,
             self._holdout if origin in self._held_out else 0.0,
         )
         if dataset.streaming:
@@ -227,7 +230,7 @@ class OpenedData:
         config = self._config
         most = self._config.eval.max_samples if self._config.eval else None
         packing = replace(
-            Packing.of(config, self._objective.documents_per_example, self._holdout),
+            Packing.of(config, self._objective, self._holdout),
             max_samples=most,
         )
         inputs = evaluation_inputs(config, self._model)

@@ -19,8 +19,9 @@ import numpy as np
 from lightron_core.batches import NO_TARGET, SIDE, Row
 from lightron_core.cache import CachedArray, cached
 from lightron_core.config import Config
-from lightron_core.data.examples import Tokens, end_to_end
+from lightron_core.data.examples import RECORD, Tokens, end_to_end, packed
 from lightron_core.data.tokens import Store
+from lightron_core.model.objective import Objective
 
 Piece = tuple[int, int, bool]
 _WINDOW = 8192  # examples that `whole` fits together at a time
@@ -37,12 +38,12 @@ class Packing:
     max_samples: int | None = None
 
     @staticmethod
-    def of(config: Config, documents: int, holdout: float = 0.0) -> "Packing":
+    def of(config: Config, objective: Objective, holdout: float = 0.0) -> "Packing":
         dataset, length = config.dataset, config.training.seq_length
         method = dataset.packing
-        if documents > 1:  # an example is never cut, and each of its documents has room
+        if objective.keeps_examples_whole:  # and each of an example's documents has room
             method = "none" if method == "none" else "whole"
-            length = documents * length
+            length = objective.documents_per_example * length
         reorders = dataset.shuffle and method == "whole"
         return Packing(method, length, dataset.overlong, reorders, holdout)
 
@@ -116,6 +117,8 @@ def make_row(
     for name, values in tokens.fields.items():
         # A token's side is its own. Any other field has the number of the token's target.
         row[name] = values.take(index if name == SIDE else index + 1, mode="clip")
+    if tokens.record:
+        row[RECORD] = np.frombuffer(packed(tokens.record), np.uint8)
     return with_positions_by_side(row)
 
 

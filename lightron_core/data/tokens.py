@@ -3,7 +3,8 @@
 ids.bin has all tokens end to end (int32), and ends.bin the offset where each example ends (int64).
 labels.bin lies beside ids.bin only if some example has labels of its own. joins.bin has a byte for
 each example: whether it is a part of a long text that goes on from the one before. Each
-field-N.bin has a number for each token (float32).
+field-N.bin has a number for each token (float32). If examples keep their records, records.bin has
+those as JSON, and record-ends.bin the offset where each ends (int64).
 """
 
 import hashlib
@@ -19,7 +20,7 @@ import numpy as np
 
 from lightron_core.batches import NO_TARGET
 from lightron_core.cache import CachedArray, cached, file_stamps
-from lightron_core.data.examples import Record, Tokens
+from lightron_core.data.examples import Record, Tokens, packed, unpacked
 from lightron_core.data.inputs import Input
 from lightron_core.errors import LightronError
 
@@ -84,16 +85,33 @@ class TokenStore:
             name: CachedArray(folder / f"field-{number}.bin", np.float32)
             for number, name in enumerate(self.facts["fields"])
         }
+        self._records = self._record_ends = None
+        if (folder / "records.bin").exists():
+            self._records = CachedArray(folder / "records.bin", np.uint8)
+            self._record_ends = CachedArray(folder / "record-ends.bin", np.int64)
 
     def stretch(self, start: int, stop: int) -> Tokens:
         labels = self.labels.read(start, stop) if self.has_labels else None
         fields = {name: values.read(start, stop) for name, values in self.fields.items()}
-        return Tokens(self.ids.read(start, stop), labels, fields=fields)
+        return Tokens(
+            self.ids.read(start, stop), labels, fields=fields, record=self._record_at(start)
+        )
 
     def count_labels(self, start: int, stop: int) -> int:
         if not self.has_labels:
             return stop - start
         return int(np.count_nonzero(self._checked_labels[start:stop] != NO_TARGET))
+
+    def _record_at(self, token: int) -> Record | None:
+        if self._records is None or self._record_ends is None:
+            return None
+        number = int(self._checked_ends.searchsorted(token, side="right"))
+        start, stop = [0, *self._record_ends.read(max(0, number - 1), number + 1).tolist()][-2:]
+        return unpacked(self._records.read(start, stop).tobytes())
+
+    @cached_property
+    def _checked_ends(self) -> np.ndarray:
+        return self.ends.read()
 
     @cached_property
     def _checked_labels(self) -> np.ndarray:
@@ -152,6 +170,7 @@ class _Writer:
         self._joins = self._open("joins.bin")
         self._labels: BinaryIO | None = None
         self._fields: dict[str, BinaryIO] = {}
+        self._records: tuple[BinaryIO, BinaryIO] | None = None
         self._fields_hash = hashlib.sha256()
         self._hashes = [hashlib.sha256() for _ in range(3)]
         self.facts: dict[str, Any] = {
@@ -168,7 +187,7 @@ class _Writer:
 
     def content(self) -> str:
         """A hash of what was written, however it was cut into batches."""
-        hashes = [*self._hashes, *([self._fields_hash] if self._fields else [])]
+        hashes = [*self._hashes, *([self._fields_hash] if self._fields or self._records else [])]
         return "".join(each.hexdigest()[:_DIGITS] for each in hashes)
 
     def add(self, places: tuple[str, ...], examples: tuple[Tokens, ...]) -> None:
@@ -201,6 +220,9 @@ class _Writer:
                     file.write(content)
                     self._fields_hash.update(content)
 
+        for record in filter(None, (example.record for example in examples)):
+            self._add_record(record)
+
         joins = np.array([example.joins for example in examples])
         self._joins.write(joins.data)
         highest = np.maximum.reduceat(np.maximum(ids, labels), starts)
@@ -211,3 +233,10 @@ class _Writer:
         facts["tokens"] += len(ids)
         firsts = labels[starts[~joins]]
         facts["targets"] += int((labels != NO_TARGET).sum() - (firsts != NO_TARGET).sum())
+
+    def _add_record(self, record: Record) -> None:
+        self._records = self._records or (self._open("records.bin"), self._open("record-ends.bin"))
+        content, ends = self._records
+        content.write(packed(record))
+        ends.write(np.int64(content.tell()).tobytes())
+        self._fields_hash.update(packed(record._replace(place="")))  # a file may move

@@ -44,6 +44,16 @@ def after_update(ctx: Context, step: Step, totals: Totals) -> None:
 
 
 @spec
+def before_sampling(ctx: Context, reserved_bytes: int) -> None:
+    """Many short forward passes follow, and no update. Their states take `reserved_bytes`."""
+
+
+@spec
+def after_sampling(ctx: Context) -> None:
+    """Those passes have ended, or one has raised."""
+
+
+@spec
 def after_evaluation(ctx: Context, line: dict[str, Any]) -> None:
     """An evaluation has ended with this line of metrics."""
 

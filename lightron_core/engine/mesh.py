@@ -1,7 +1,8 @@
 """One rank's view of the grid: its groups and its random streams."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -62,6 +63,15 @@ class Mesh:
             name = "+".join(dict.fromkeys(axis.name for axis in axes)) or "self"
             self._groups[key] = self._create(key, name, tag, self.ranks(axes))
         return self._groups[key]
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """For a later set-up, to which all ranks come together: they may ask for groups again."""
+        self.frozen = False
+        try:
+            yield
+        finally:
+            self.frozen = True
 
     def seed(self, *keys: object, differ: Iterable[Axis] = ()) -> int:
         """The seed of a random stream that differs along `differ` and agrees on the other axes."""

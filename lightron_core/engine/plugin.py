@@ -79,6 +79,11 @@ class Plugin(Component):
     """It goes by what modules declare, and so may cut or change a decoder of any family."""
     allows_deferred_loss: ClassVar[bool] = False
     """Its `schedule_step` needs a micro-batch's loss only after backward, which saves memory."""
+    handles_shared_prompts: ClassVar[bool] = False
+    """It works on a micro-batch whose rows have become one, with `places.borrowed`.
+
+    That holds if it reads no rows, and leaves masks to `attend_forward` and `attend_backward`.
+    """
     inexact: ClassVar[bool] = False
     """It changes the result on purpose, as gradient compression does."""
 

@@ -23,7 +23,7 @@ def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
 @contextmanager
 def keeping_rounded_copies(weights: Iterable[Tensor]) -> Iterator[None]:
     """Within this, `rounded` converts each of `weights` once. They must not change meanwhile."""
-    weights = list(weights)
+    weights = [each for each in weights if "_rounded" not in vars(each)]  # calls may be nested
     for weight in weights:
         vars(weight)["_rounded"] = {}
     try:

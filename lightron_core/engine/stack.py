@@ -1,6 +1,6 @@
 """The plugins that a config names: loaded, checked against each other, and ready to be called."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
@@ -38,6 +38,7 @@ class Stack:
         self.build_mesh = in_order.build_mesh
         self.wrap_model = in_order.wrap_model
         self.shard_batch = in_reverse.shard_batch
+        self._everyone = everyone
         self.communicate = in_order.communicate
         self.schedule_step = in_reverse.schedule_step
         self._listeners = manager_of(events, [*everyone[::-1], CallbackLists()])
@@ -61,6 +62,9 @@ class Stack:
 
         for hook in _answerers(self.wrap_model):
             hook.function = partial(within, hook, hook.function)
+
+    def shard_batch_without(self, left_out: Container[Component]) -> Any:
+        return _hooks(each for each in self._everyone if each not in left_out).shard_batch
 
     def transports_after(self, plugin: Component) -> list[Any]:
         transports = _answerers(self.communicate)

@@ -84,6 +84,8 @@ class Step(ReleasedStep):
         """This rank's micro-batches."""
         self.targets, self.inputs = targets, inputs
         """The counts of target tokens and of all but padding, on all ranks together."""
+        self.shared = 0
+        """Of the inputs: those that were not computed, since another document has them too."""
         self.count = targets
         """What the loss is divided by: all ranks' targets, or their examples."""
         self.rows = ctx.config.training.global_batch_size

@@ -1,19 +1,20 @@
 """The one owner of the step: it calls the five hooks in their order.
 
 Training, evaluation, the Engine, `verify` and `plan` all drive a Trainer, by `train_step`,
-`forward_backward`, `evaluate` and `predict`.
+`forward_backward`, `evaluate` and `predict`. So does a sampler, by `predict_uncut`.
 """
 
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from lightron_core.batches import NO_TARGET, PADDING, Row, collate
+from lightron_core.batches import COPIES, NO_TARGET, PADDING, Row, collate
 from lightron_core.config import Config
 from lightron_core.engine.context import Context
 from lightron_core.engine.gradients import (
@@ -25,6 +26,7 @@ from lightron_core.engine.layout import TOKENS, Layout, even_share
 from lightron_core.engine.ledger import Role
 from lightron_core.engine.optimizer import Optimizer, OptimizerState
 from lightron_core.engine.rounding import keeping_rounded_copies, settle_parameters
+from lightron_core.engine.sharing import with_shared_prompts
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.step import Step, Totals
 from lightron_core.engine.trainable import Trainable
@@ -62,6 +64,9 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         self.ctx = ctx = Context(
             config, stack, layout, model, device, store, is_resumed=is_resumed, trained=trained
         )
+        self.why_not_shared = self._obstacle_to_sharing(config.training.share_prompts)
+        """Why each document computes its own prompt. None if they share them."""
+        self._shortest_row = min(each.training.seq_length for each in config.by_phase().values())
         self._wrap_model()
         if optimizer:
             optimizer.set_up(ctx)
@@ -103,7 +108,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
     def forward_backward(self, number: int, rows: MicroBatches, total_rows: int) -> Step:
         """Add the summed gradients of `rows` to those that wait for `apply_gradients`."""
         with adding_to_gradients(self.ctx.ledger.trained()):
-            step = self.start_step(number, rows, training=True)
+            step = self.start_step(number, rows, training=True, may_share=True)
             step.rows = total_rows
             step.draw = len(self._pending)
             step.defers_loss = self.stack.allows_deferred_loss
@@ -113,13 +118,14 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         self._pending.append(step)
         return step
 
-    def apply_gradients(self) -> tuple[Step, Totals]:
+    def apply_gradients(self, learning_rate: float | None = None) -> tuple[Step, Totals]:
         """Clip the gradients so far and update the weights. It returns the last step that added."""
         *earlier, step = self._pending
+        step.learning_rate = step.learning_rate if learning_rate is None else learning_rate
         for each in earlier:  # the update must see a loss that is not finite, and all the counts
             step.loss += each.loss * 0
             for name, own in step.statistics.items():
-                own += each.statistics[name]
+                own += each.statistics.get(name, 0)
         self.stack.events.before_update(ctx=self.ctx, step=step)
         totals = self.totals(step)
         self.update(step, totals)
@@ -131,7 +137,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
             entry.tensor.grad = None
 
     def evaluate(self, number: int, rows: MicroBatches) -> tuple[Step, Totals]:
-        step = self.start_step(number, rows, training=False)
+        step = self.start_step(number, rows, training=False, may_share=True)
         self.compute(step)
         return step, self.totals(step)
 
@@ -142,24 +148,57 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         with self.model.predicting(receive):
             self.compute(step)
 
+    @contextmanager
+    def sampling(self, reserved_bytes: int = 0) -> Iterator[None]:
+        """Around many calls of `predict_uncut`, so that weights are made ready only once."""
+        # A compiled layer has no place for states, and would be compiled again for each form.
+        with self._rounding_once(), torch.compiler.set_stance("force_eager"):
+            self.stack.events.before_sampling(ctx=self.ctx, reserved_bytes=reserved_bytes)
+            try:
+                yield
+            finally:
+                self.stack.events.after_sampling(ctx=self.ctx)
+                self.ctx.activity.awaits_device = False
+
+    def predict_uncut(self, row: Row, sampling: Any, receive: Callable[[Any], None]) -> None:
+        """Run one row forward, as `places.sampling` says, and give `receive` its prediction.
+
+        No axis cuts it: ranks that split rows or the sequence each bring a row of their own.
+        """
+        batch = collate([row], self.ctx.mesh.layout.length_multiple, self.model.extra_fields)
+        self._shard_uncut(ctx=self.ctx, batch=batch)
+        batch.move_to(self.ctx.device)
+        batch.places.sampling = sampling
+        step = Step(self.ctx, self.model, 0, [batch], 0, 0, False, time.perf_counter())
+        with self.model.predicting(receive):
+            self.compute(step)
+
     # The parts of a step, in their order.
 
-    def start_step(self, number: int, rows: MicroBatches, training: bool) -> Step:
+    def start_step(
+        self, number: int, rows: MicroBatches, training: bool, may_share: bool = False
+    ) -> Step:
+        """With `may_share`, its micro-batches need not have the rows as they were given."""
         ctx = self.ctx
         started = time.perf_counter()
+        if shares := may_share and not self.why_not_shared:
+            rows = with_shared_prompts(list(rows), self._shortest_row)
         multiple = ctx.mesh.layout.length_multiple
         batches = [collate(each, multiple, self.model.extra_fields) for each in rows]
-        counts = torch.zeros(3, dtype=torch.long)
-        for batch in batches:
+        counts = torch.zeros(len(batches), 4, dtype=torch.long)
+        for batch, own in zip(batches, counts, strict=True):
             self.stack.shard_batch(ctx=ctx, batch=batch)
-            counts[0] += (batch["targets"] != NO_TARGET).sum()
-            counts[1] += (batch["positions"] != PADDING).sum()
-            counts[2] += self.model.count(batch)
+            own[0] = (batch["targets"] != NO_TARGET).sum()
+            own[1] = (batch["positions"] != PADDING).sum()
+            own[2] = self.model.count(batch)
+            own[3] = batch[COPIES].sum() - own[1] if COPIES in batch.fields else 0
             batch.move_to(ctx.device)
         self._token_holders.all_reduce(counts, "statistics").wait()
-        targets, inputs, count = counts.tolist()
-        step = Step(ctx, self.model, number, batches, targets, inputs, training, started)
-        step.count = count
+        targets, computed, count, shared = counts.sum(0).tolist()
+        if shares and not ctx.mesh.splitting("layers"):  # whose schedule may need them all
+            batches = batches[: max(1, int(counts[:, 1].count_nonzero()))]
+        step = Step(ctx, self.model, number, batches, targets, computed + shared, training, started)
+        step.count, step.shared = count, shared
         return step
 
     def compute(self, step: Step) -> None:
@@ -170,8 +209,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         self.model.train(step.training)
         if step.training:
             self._sums.prepare()
-        # A plugin that shards a weight makes and frees the whole of it by itself.
-        with keeping_rounded_copies(e.tensor for e in ctx.ledger.held() if e.view is None):
+        with self._rounding_once():
             self.stack.schedule_step(ctx=ctx, step=step)
         step.check_complete()
         if step.training:
@@ -213,6 +251,23 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
             self.model.after_update(totals.statistics)
         self.drop_gradients()
         self.stack.events.after_update(ctx=self.ctx, step=step, totals=totals)
+
+    def _obstacle_to_sharing(self, is_wanted: bool) -> str | None:
+        unaware = (p.name for p in self.stack.plugins if not p.handles_shared_prompts)
+        causes = [
+            None if is_wanted else "training.share_prompts is off",
+            self.model.obstacle_to_sharing(),
+            *(f"{name} does not say that it handles them" for name in unaware),
+        ]
+        return next(filter(None, causes), None)
+
+    def _rounding_once(self) -> AbstractContextManager[None]:
+        # A plugin that shards a weight makes and frees the whole of it by itself.
+        return keeping_rounded_copies(e.tensor for e in self.ctx.ledger.held() if e.view is None)
+
+    @cached_property
+    def _shard_uncut(self) -> Any:
+        return self.stack.shard_batch_without(self.ctx.mesh.layout.plugins_splitting("sequence"))
 
     def _wrap_model(self) -> None:
         ctx, model = self.ctx, self.model

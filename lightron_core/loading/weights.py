@@ -24,11 +24,13 @@ from lightron_core.loading.source import ModelSource
 from lightron_core.model.base import Model
 from lightron_core.model.decoder import Decoder
 from lightron_core.model.naming import PREFIXES, Link, stored_shapes
+from lightron_core.model.scores import SCORE, STORED_SCORE
 from lightron_core.parameters import initialise
 from lightron_core.remote import as_path
 
 # Buffers that old releases of transformers saved, and that follow from the config.
 _DERIVED = r".*(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)"
+_VOCABULARY_HEAD = "lm_head.weight"
 
 
 class Weights(Protocol):
@@ -144,7 +146,11 @@ class FirstWeights:
         stored = CheckpointWeights(checkpoint)
         _, unused = self._match(stored)
         carried = {key: stored.tensor(key) for key in unused}
-        return Origin.of(checkpoint) or replace(self.origin, carried=carried)
+        origin = Origin.of(checkpoint) or replace(self.origin, carried=carried)
+        if self._has_new_head:
+            links = [link for link in origin.links if not link.key.endswith(_VOCABULARY_HEAD)]
+            origin.links = list(dict.fromkeys([*links, Link(SCORE, STORED_SCORE)]))
+        return origin
 
     def _match(self, stored: Weights) -> tuple[list[Link], list[str]]:
         """The links of all stored parameters, tied twins included, and the other stored keys."""
@@ -167,8 +173,12 @@ class FirstWeights:
             found.append(link)
             if (first := self._links.setdefault(entry.name, link)) != link:
                 self._check_tie(stored, first.key, link.key)
+        self._has_new_head = SCORE in shapes and SCORE not in self._links
         for link in links:
-            if (
+            if link.name == SCORE and self._has_new_head:
+                found.append(link)
+                self.notes.append("a new head for scores takes the place of the vocabulary's")
+            elif (
                 link.name not in twins
                 and link.name not in self._links
                 and not ledger[link.name].declaration.added
@@ -177,6 +187,9 @@ class FirstWeights:
 
         used = {key for link in found for key in link.keys(shapes[link.name])}
         unused = [key for key in stored.shapes if key not in used]
+        unused = [
+            key for key in unused if not (self._has_new_head and key.endswith(_VOCABULARY_HEAD))
+        ]
         if extra := [key for key in unused if not self._is_carried(key)]:
             raise LightronError(
                 f"model.name: its weights have {counted(len(extra), 'tensor')} that this model has "

@@ -14,6 +14,7 @@ from lightron_core.batches import NO_TARGET, SIDE, Batch
 from lightron_core.engine.context import Context
 from lightron_core.engine.group import Group
 from lightron_core.engine.protocols import Backlog, Chunk
+from lightron_core.errors import LightronError
 from lightron_core.model.naming import Naming
 from lightron_core.model.objective import Objective, Terms
 from lightron_core.model.prediction import Logits, Prediction
@@ -76,6 +77,15 @@ class Model(nn.Module, ReleasedModel):
         """Matmul work of forward and backward in the whole model, for a row of one document."""
         raise NotImplementedError
 
+    def generate(
+        self, prompts: list[list[int]], most: int, choose: Callable[[Tensor], Any]
+    ) -> None:
+        """For a model that is no `Decoder`: add at `most` tokens to prompts of one length.
+
+        `choose` takes [prompts, vocabulary] logits, and gives the next ids, or None at the end.
+        """
+        raise LightronError(f"{type(self).__name__} has no `generate`, so it cannot be sampled.")
+
     def precision(self) -> AbstractContextManager[Any]:
         """The context in which its layers run, for whoever runs one again."""
         return nullcontext()
@@ -90,17 +100,21 @@ class Model(nn.Module, ReleasedModel):
     def extra_fields(self) -> list[str]:
         """What each row has for the objective, beside ids, targets and positions."""
         fields = list(self.objective.fields)
-        return [*fields, SIDE] if self.objective.documents_per_example > 1 else fields
+        return [*fields, SIDE] if self.objective.keeps_examples_whole else fields
 
     @property
     def statistics(self) -> dict[str, tuple[int, ...]]:
         """The shapes of what a step sums over all ranks, by name."""
         return {"expert_counts": self.expert_grid} | dict.fromkeys(self.objective.metrics, ())
 
+    def obstacle_to_sharing(self) -> str | None:
+        """Why documents cannot share their prompts, if so. It is asked before any plugin wraps."""
+        return "the model is not made of Lightron's blocks"
+
     def count(self, batch: Batch) -> int:
         """This rank's share of what the loss is divided by."""
-        if self.objective.documents_per_example > 1:
-            return int(((batch["positions"] == 0) & (batch[SIDE] == 0)).sum())
+        if self.objective.keeps_examples_whole:
+            return int(batch.opens_example.sum())
         return int((batch["targets"] != NO_TARGET).sum())
 
     def finish_set_up(self, ctx: Context) -> None:
@@ -128,6 +142,7 @@ class Model(nn.Module, ReleasedModel):
         """For the end of `forward`: `output` with the objective's terms."""
         holders = self._row_holders
         prediction = Prediction(batch, logits, holders, batch.observed, self.stop_gradient)
+        prediction.temperature = self.objective.scoring_temperature
         if self._receive:
             self._receive(prediction)
             return output

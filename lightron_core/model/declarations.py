@@ -39,6 +39,9 @@ class Region(Block):
 class TokenMixer(Block):
     """Its result at one token depends on others, so it is wrong on a part of the sequence."""
 
+    keeps_state = False
+    """It goes on from a state if `places.sampling` is set. Or each token needs a whole pass."""
+
 
 class Recurrence(Region, TokenMixer):
     """Mixes tokens in their order, in groups of channels that do not depend on each other.
@@ -65,7 +68,8 @@ class Recurrence(Region, TokenMixer):
     )
     def across_tokens(self, x: Tensor, batch: Batch) -> Tensor:
         """`mix` for this rank's [rows, length, groups, inputs]."""
-        return self.exchange(x, batch.places, range(x.shape[2]))
+        mix = self.mix if batch.places.sampling else self.exchange
+        return mix(x, batch.places, range(x.shape[2]))
 
     def mix(self, x: Tensor, places: Places, groups: range) -> Tensor:
         """From [rows, whole length, groups, inputs] to [rows, whole length, groups, outputs].

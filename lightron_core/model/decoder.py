@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,15 +16,18 @@ from lightron_core.engine.protocols import Chunk
 from lightron_core.model.attention.module import Attention
 from lightron_core.model.audit import audit
 from lightron_core.model.base import Model, Output
-from lightron_core.model.declarations import End
+from lightron_core.model.declarations import End, TokenMixer
 from lightron_core.model.embedding import Embedding
 from lightron_core.model.experts import Experts
 from lightron_core.model.head import Head
 from lightron_core.model.layers import Layer, Mlp, hidden_norm
 from lightron_core.model.linear import Linear
 from lightron_core.model.logits import HeadLogits
+from lightron_core.model.naming import Naming
+from lightron_core.model.objective import Objective
 from lightron_core.model.rotary import Rotary
 from lightron_core.model.routing import MixtureOfExperts
+from lightron_core.model.scores import SCORE, STORED_SCORE, ScoreHead
 from lightron_core.model.spec import Spec
 from lightron_core.released import overrides
 from lightron_core.torch_private import forward_hooks
@@ -70,11 +74,42 @@ class Decoder(Model):
         for module in self.modules_of(Linear) + self.modules_of(Experts):
             module.backlog = self.backlog
 
+    def train_for(self, objective: Objective) -> None:
+        super().train_for(objective)
+        if objective.head_labels:
+            self._use_score_head(objective.head_labels)
+
+    def _use_score_head(self, labels: int) -> None:
+        spec, embedding = self.spec, self.model.embed_tokens
+        del self.ends[self.lm_head]
+        self.lm_head = ScoreHead(labels, spec.hidden, spec.init).to(embedding.weight.dtype)
+        self.ends |= {embedding: {"first"}, self.lm_head: {"last"}}
+        self.spec = spec.changed(tied=False, logit_scale=1)
+        naming = self.naming or Naming()
+        self.naming = replace(naming, renames=(*naming.renames, (f"^{SCORE}$", STORED_SCORE)))
+
     def blocks(self) -> dict[int, nn.Module]:
         return {int(number): layer for number, layer in self.model.layers.items()}
 
     def last_modules(self) -> list[nn.Module]:
         return [self.model.norm, self.lm_head]
+
+    @property
+    def length_borders(self) -> Sequence[int]:
+        """A document that is longer than one of these is computed otherwise from its start."""
+        return ()
+
+    def obstacle_to_sharing(self) -> str | None:
+        mixers = self.modules_of(TokenMixer)
+        if not all(isinstance(each, Attention) and not each.is_replaced for each in mixers):
+            return "the model has other token mixers than attention"
+        if self.length_borders or any(each.dropout for each in mixers):
+            return "the model's attention has dropout, or depends on a document's length"
+        # A second model has the plain one.
+        kind = type(self.objective)
+        if kind is not Objective and not vars(kind).get("handles_shared_prompts"):
+            return f"{self.objective.name} does not say that it handles them"
+        return None
 
     def embed(self, batch: Batch) -> Any:
         """The first layer's input."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -117,8 +118,10 @@ class _Combine(torch.autograd.Function):
 class _NormalisersAndTargets:
     vocabulary: _WholeVocabulary
     targets: Tensor
+    temperature: float
 
     def values(self, logits: Tensor, piece: slice) -> Tensor:
+        logits = self._cooled(logits)
         local, here = self._targets_in(logits, piece)
         peak = logits.amax(1, keepdim=True)
         picked = logits.gather(1, local)
@@ -129,8 +132,12 @@ class _NormalisersAndTargets:
         self, logits: Tensor, piece: slice, values: Tensor, gradient: Tensor
     ) -> Tensor:
         local, here = self._targets_in(logits, piece)
-        d_logits = logits.sub_(values[:, :1]).exp_().mul_(gradient[:, :1])
+        gradient = gradient / self.temperature
+        d_logits = self._cooled(logits).sub_(values[:, :1]).exp_().mul_(gradient[:, :1])
         return d_logits.scatter_add_(1, local, gradient[:, 1:] * here)
+
+    def _cooled(self, logits: Tensor) -> Tensor:
+        return logits if self.temperature == 1 else logits.div_(self.temperature)
 
     def _targets_in(self, logits: Tensor, piece: slice) -> tuple[Tensor, Tensor]:
         start = self.vocabulary.head.vocab_start
@@ -191,8 +198,9 @@ class HeadLogits:
             return self._read(deferred)
         return self.head(self.x, self.batch["targets"], self.batch.scored, self.tied)
 
-    def normalisers_and_targets(self) -> Tensor:
-        return self._in_pieces(piece_size(self.x.dtype), _NormalisersAndTargets)
+    def normalisers_and_targets(self, temperature: float = 1) -> Tensor:
+        reading = partial(_NormalisersAndTargets, temperature=temperature)
+        return self._in_pieces(piece_size(self.x.dtype), reading)
 
     def map(self, function: Callable[..., Tensor], others: tuple[FrozenLogits, ...]) -> Tensor:
         most = piece_size(self.x.dtype) // _TEMPORARIES
@@ -207,6 +215,15 @@ class HeadLogits:
             return _Frozen(x.detach(), kept["_frozen_matrix"], self.head)
 
         return self._read(keep)
+
+    def scores(self) -> Tensor:
+        return self.head(self.x, self.batch["targets"], self.batch.scored, None)
+
+    def own_slice(self) -> tuple[Tensor, int]:
+        def read(x: Tensor, weight: Tensor, _: Tensor) -> Tensor:
+            return _logits(x, rounded(weight, x.dtype), self.head)[0]
+
+        return self._read(read), self.head.vocab_start
 
     def _in_pieces(
         self, most: int, reading: Callable[[_WholeVocabulary, Tensor], _Reading]

@@ -53,6 +53,19 @@ class Objective(Component, ReleasedObjective):
     `batch[SIDE]` then has the number of each token's document.
     """
 
+    scoring_temperature = 1.0
+    """Logits are divided by it for a prediction's `logprobs`, the second model's too."""
+    handles_shared_prompts = False
+    """Its loss reads only targets and `total`, not rows or prompts. A subclass must repeat this."""
+    head_labels = 0
+    """With 1 or more, the model gets a classifier's head of so many, for `last_scores`."""
+    counts_examples = False
+    """No row parts an example of one document either, and the loss is a mean over examples."""
+
+    @property
+    def keeps_examples_whole(self) -> bool:
+        return self.counts_examples or self.documents_per_example > 1
+
     @property
     def is_cross_entropy(self) -> bool:
         """Its loss is plain cross-entropy, so an evaluation has a perplexity."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightron_core.batches import EXAMPLE_START, NO_TARGET, PADDING, SIDE, Batch, to_device
+from lightron_core.batches import EXAMPLE_START, NO_TARGET, PADDING, Batch, to_device
 from lightron_core.engine.collectives import all_reduce, copy_to
 from lightron_core.engine.group import Group
+from lightron_core.model.precision import at_least_fp32
 from lightron_core.released import ReleasedPrediction
 
 ABSENT = -1e9
@@ -41,9 +43,10 @@ class Logits(Protocol):
     """The logits of the tokens that have a target, in order. They need never exist all at once."""
 
     def cross_entropy(self, may_defer: bool) -> Tensor: ...
-    def normalisers_and_targets(self) -> Tensor: ...
+    def normalisers_and_targets(self, temperature: float = 1) -> Tensor: ...
     def map(self, function: Callable[..., Tensor], others: tuple[FrozenLogits, ...]) -> Tensor: ...
     def frozen(self) -> FrozenLogits: ...
+    def own_slice(self) -> tuple[Tensor, int]: ...
 
 
 class Prediction(ReleasedPrediction):
@@ -61,6 +64,8 @@ class Prediction(ReleasedPrediction):
         """The micro-batch. `batch[name]` is a field that the objective has asked for."""
         self.observed = observed
         """What the objective's `observe` kept of the second model, for this micro-batch."""
+        self.temperature = 1.0
+        """Of `logprobs` and `log_normalisers`."""
         self._logits, self._row_holders = logits, row_holders
         self._stop_gradient = stop_gradient
 
@@ -70,8 +75,8 @@ class Prediction(ReleasedPrediction):
 
     @property
     def opens_example(self) -> Tensor:
-        """For examples of several documents: True at one token of each, to sum its loss once."""
-        return (self.batch["positions"] == 0) & (self.batch[SIDE] == 0)
+        """For a loss over examples: True at one token of each, to sum its loss once."""
+        return self.batch.opens_example
 
     def cross_entropy(self, is_loss: bool = False) -> Tensor:
         """The sum over the targets. It is a quarter less work than summing `logprobs`.
@@ -117,6 +122,20 @@ class Prediction(ReleasedPrediction):
         """For a second model: its logits, for `map_logits`, at the cost of one vector a token."""
         return self._logits.frozen()
 
+    @cached_property
+    def last_scores(self) -> Tensor:
+        """With `head_labels`, [rows, tokens, labels]: 0 but at the last token of each document."""
+        scores, places = cast(Any, self._logits).scores(), self.batch.places
+        is_last = np.diff(places.whole.document, append=PADDING)[:, places.index] != 0
+        return (
+            scores.to(at_least_fp32(scores.dtype))
+            * to_device(torch.from_numpy(is_last), scores.device)[..., None]
+        )
+
+    def own_logits(self) -> tuple[Tensor, int]:
+        """For sampling: [targets, this rank's slice of the vocabulary], and where that begins."""
+        return self._logits.own_slice()
+
     def total(self, values: Tensor, over: str = "document") -> Tensor:
         """At each token, the sum of `values` over its "document" or "example", whoever holds it."""
         places = self.batch.places
@@ -134,7 +153,9 @@ class Prediction(ReleasedPrediction):
 
     @cached_property
     def _scores(self) -> Tensor:
-        return self._logits.normalisers_and_targets()
+        if self.temperature == 1:  # a family's own logits need know no other
+            return self._logits.normalisers_and_targets()
+        return self._logits.normalisers_and_targets(self.temperature)
 
     def _spread(self, values: Tensor) -> Tensor:
         targets = self.batch["targets"]

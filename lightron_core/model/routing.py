@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightron_core.batches import PADDING, Batch
+from lightron_core.batches import COPIES, PADDING, Batch
 from lightron_core.engine.opaque import opaque
 from lightron_core.model.experts import Experts
 from lightron_core.model.linear import Linear
@@ -78,8 +78,14 @@ class MixtureOfExperts(nn.Module):
         row_counts.scatter_add_(1, chosen, torch.ones_like(chosen))
         row_counts = row_counts[:, :-1].contiguous()
         counts = row_counts.sum(0)
-        loss = self._balance_loss(shares * real, row_counts)
-        return self._mix(x, weights, chosen, counts, batch), Load(loss, counts)
+        row_shares = (shares * real).sum(1)
+        if COPIES in batch.fields:  # a shared prompt counts in each of the rows that had it
+            copies = batch[COPIES][0].T.to(exact)
+            by_token = chosen.view(-1, spec.top_k, 1) == torch.arange(spec.experts, device=x.device)
+            row_counts = (copies @ by_token.sum(1).to(exact)).round().long()
+            row_shares = copies @ shares[0]
+        load = Load(self._balance_loss(row_shares, row_counts), row_counts.sum(0))
+        return self._mix(x, weights, chosen, counts, batch), load
 
     @opaque(like=lambda self, x, *_: x)
     def _mix(
@@ -105,17 +111,17 @@ class MixtureOfExperts(nn.Module):
             scores = groups.masked_fill(closed.unsqueeze(-1), -math.inf).flatten(-2)
         return scores.topk(spec.top_k).indices
 
-    def _balance_loss(self, probabilities: Tensor, row_counts: Tensor) -> Tensor:
+    def _balance_loss(self, row_shares: Tensor, row_counts: Tensor) -> Tensor:
         """Each row's experts * sum(share of tokens * mean probability), summed over the rows.
 
         With the whole row's counts it is linear in the tokens, so the parts of a cut row add up.
         """
         spec = self.spec
         if not spec.balance_weight:
-            return probabilities.new_zeros(())
-        counts = self._of_whole_rows(row_counts).to(probabilities.dtype)
+            return row_shares.new_zeros(())
+        counts = self._of_whole_rows(row_counts).to(row_shares.dtype)
         lengths = (counts.sum(1, keepdim=True) / spec.top_k).clamp(min=1)
-        loss = (counts * probabilities.sum(1) / lengths.square()).sum()
+        loss = (counts * row_shares / lengths.square()).sum()
         return loss * (spec.experts * spec.balance_weight / len(spec.sparse_layers))
 
     def balance(self, counts: Tensor) -> None:

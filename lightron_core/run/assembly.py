@@ -18,6 +18,7 @@ from lightron_core.errors import LightronError
 from lightron_core.loading.build import build_model
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.base import Model
+from lightron_core.model.decoder import Decoder
 from lightron_core.model.objective import make_objective
 from lightron_core.released import posted_summary
 from lightron_core.run.identity import has_same_plugins
@@ -55,8 +56,14 @@ def assemble(
     optimizer = OPTIMIZERS.make(config.optimizer, f"optimizer {config.optimizer.name}")
     model, warnings = build_model(config.training, source, device, stack)
     model.train_for(make_objective(config.objective))
+    if model.objective.head_labels and not isinstance(model, Decoder):
+        raise model.objective.error("its head needs a model of one of Lightron's families.")
     if (second := model.objective.second_model) and second.name is None:
-        warnings += _switch_off_dropout(model)
+        warnings += _switch_off_dropout(
+            model, f"{model.objective.name} compares it with a reference"
+        )
+    elif config.rollouts is not None:
+        warnings += _switch_off_dropout(model, "its answers are sampled without any")
     is_resumed = bool(manifest and has_same_plugins(manifest, stack))
     trainer = Trainer(config, stack, model, optimizer, device, store, is_resumed)
     if not any(entry.trainable for entry in trainer.ctx.ledger):
@@ -79,8 +86,8 @@ def _idle_ranks(mesh: Mesh, rows: int) -> dict[str, str]:
     return {"idle": advice} if sharers > rows else {}
 
 
-def _switch_off_dropout(model: Model) -> list[str]:
-    """The reference has none, so with it the two would differ by noise from the first step on."""
+def _switch_off_dropout(model: Model, reason: str) -> list[str]:
+    """With it, two passes that should agree would differ by noise from the first step on."""
     rates = [
         (module, name)
         for module in model.modules()
@@ -93,9 +100,7 @@ def _switch_off_dropout(model: Model) -> list[str]:
     ]
     for module, name in rates:
         setattr(module, name, 0.0)
-    if not rates:
-        return []
-    return [f"the model's dropout is off, as {model.objective.name} compares it with a reference"]
+    return [f"the model's dropout is off, as {reason}"] if rates else []
 
 
 def _frozen_new_tokens(trainer: Trainer[Model], source: ModelSource) -> list[str]:

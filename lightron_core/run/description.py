@@ -33,6 +33,8 @@ def describe(
     others = [p.name for p in ctx.stack.plugins if p.name not in (*ctx.mesh.axes, *ctx.mesh.folded)]
     ranks = f"{counted(ctx.mesh.size, 'rank')} on {ctx.device.type} in {dtype}"
     batch = describe_batch(ctx, data.schedule.at(done + 1).training)
+    method = [] if config.rollouts is None else ["rollouts"]
+    method += [config.objective.name, config.optimizer.name]
     start = f", resuming after step {done}" if done else ""
     return [
         ("mesh", ", ".join([ctx.mesh.layout.describe(), *others, ranks])),
@@ -40,7 +42,10 @@ def describe(
         ("model", ", ".join(filter(None, model))),
         *[("", note) for note in models.first_weights.notes],
         *[("data", line) for line in data.facts.summary],
-        ("step", f"{batch}; {config.objective.name}, {config.optimizer.name}"),
+        (
+            "step",
+            f"{batch}; {', '.join(method)}",
+        ),
         ("run", f"{config.output_dir}{start}"),
     ]
 

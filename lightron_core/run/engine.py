@@ -1,7 +1,9 @@
 """The Engine: a model under its stack, for a training loop of your own."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial, wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -11,21 +13,26 @@ from torch import Tensor
 
 from lightron_core.batches import Row
 from lightron_core.checkpoint.folder import CheckpointFolder
-from lightron_core.checkpoint.linked import as_stored
 from lightron_core.checkpoint.locations import is_there
-from lightron_core.checkpoint.state import whole_weight
 from lightron_core.config import Config
+from lightron_core.config.data import SourceOptions
+from lightron_core.config.options import validate
 from lightron_core.config.training import TrainingOptions
 from lightron_core.data.given import RowMaker
-from lightron_core.engine.exports import Export, LazyTensor
-from lightron_core.engine.step import Step, Totals
+from lightron_core.data.inputs import whole_records
+from lightron_core.data.prompts import PromptReader
+from lightron_core.engine.step import Step
+from lightron_core.engine.trainer import MicroBatches
 from lightron_core.errors import LightronError
-from lightron_core.loading.weights import twin_names
-from lightron_core.model.naming import Link
+from lightron_core.run.answering import answers_to
 from lightron_core.run.joining import joined
-from lightron_core.run.lines import evaluation_metrics, objective_metrics, step_metrics
-from lightron_core.run.scoring import target_logprobs
+from lightron_core.run.lines import objective_metrics, step_metrics
+from lightron_core.run.live_weights import as_state_dict
+from lightron_core.run.own_loss import OwnLoss, training_on_weights, weighted_rows
+from lightron_core.run.samplers import OWN_SAMPLER, SAMPLERS, Answer, Sampler, SamplingOptions
+from lightron_core.run.scoring import evaluation_loss, like_its_ids, target_logprobs
 from lightron_core.run.state import RunState
+from lightron_core.run.tasks import Tasks, TaskSetting
 from lightron_core.run.world import World
 
 Examples = Sequence[Mapping[str, Any]]
@@ -71,6 +78,8 @@ class Engine:
             """This rank's model, with its `ctx`."""
             self.step = self._loaded = self._state.saved_step
             """The number of steps taken."""
+            self._tasks = Tasks(self.config)
+            self._set_up_tasks()
             if not world:
                 usual = TrainingOptions.model_fields["hang_timeout"].default
                 is_patient = config.training.hang_timeout == usual
@@ -84,32 +93,72 @@ class Engine:
         self._open.__exit__(kind, *error or (None, None))
 
     @_watched
-    def logprobs(self, examples: Examples) -> list[Tensor]:
-        """For each example, its targets' log-probabilities. A pair's chosen ones come first."""
+    def sample(
+        self,
+        prompts: Examples,
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        n: int = 1,
+        stop: Sequence[int | str] = (),
+        seed: int = 0,
+    ) -> list[list[Answer]]:
+        """For each prompt, `n` answers from the weights as they are now."""
+        how = {"max_new_tokens": max_new_tokens, "temperature": temperature, "stop": stop}
+        options = validate(SamplingOptions, how | {"top_k": top_k, "top_p": top_p}, "sample")
+        if not isinstance(n, int) or n < 1:
+            raise LightronError(f"sample: n: found {n!r}, but it should be a whole number from 1.")
+        self._check_head("sample")
+        read = self._prompts.read(prompts)
+        self._warn_of(self._prompts.new_warnings())
+        with self._own_randomness():
+            return answers_to(read, n, seed, options, self._prompts, self._sampler)
+
+    @_watched
+    def logprobs(
+        self, examples: Examples, like_ids: bool = False, temperature: float | None = None
+    ) -> list[Tensor]:
+        """For each example, its targets' log-probabilities. A pair's chosen ones come first.
+
+        With `like_ids` each stands at its token, and 0 at the others, as `old_logprobs` has them.
+        The temperature is by default the objective's.
+        """
+        self._check_head("logprobs")
         rows = self._rows(self._row_maker.for_scoring, examples)
         with self._own_randomness():
-            return target_logprobs(self.trainer, self._world, rows)
+            found = target_logprobs(self.trainer, self._world, rows, temperature)
+        return list(map(like_its_ids, rows, found)) if like_ids else found
 
     @_watched
-    def forward_backward(self, examples: Examples) -> dict[str, Any]:
-        """Add the gradient of the objective's mean over `examples`. Returns `loss` and `tokens`."""
-        trainer = self.trainer
-        if not (rows := self._rows(self._row_maker.for_training, examples)):
+    def forward_backward(self, examples: Examples, loss: OwnLoss | None = None) -> dict[str, Any]:
+        """Add the gradient of the objective's mean over `examples`. Returns `loss` and `tokens`.
+
+        `loss` takes the objective's place. It gets what `logprobs` gives, and returns a number.
+        """
+        maker, trainer = self._row_maker, self.trainer
+        if not (rows := self._rows(maker.for_scoring if loss else maker.for_training, examples)):
             raise LightronError("forward_backward: there are no examples.")
-        parts = [[rows[index] for index in part] for part in trainer.deal(range(len(rows)))]
-        with self._own_randomness():
-            step = trainer.forward_backward(self.step + 1, parts, len(rows))
-        totals = trainer.totals(step)
-        line = {"loss": totals.loss, "tokens": step.targets}
-        return line | objective_metrics(trainer, step, totals)
+        if loss:
+            value, rows = weighted_rows(loss, rows, self.logprobs(examples))
+        with self._own_randomness(), training_on_weights(trainer.model) if loss else nullcontext():
+            step = trainer.forward_backward(self.step + 1, self._dealt(rows), len(rows))
+            totals = trainer.totals(step)
+            line = {"loss": value if loss else totals.loss, "tokens": step.targets}
+            return line | objective_metrics(trainer, step, totals)
 
     @_watched
-    def update(self) -> dict[str, Any]:
-        """Clip the gradients and step. Returns `grad_norm`, `lr`, and whether it was `skipped`."""
+    def update(self, lr: float | None = None) -> dict[str, Any]:
+        """Clip the gradients and step. Returns `grad_norm`, `lr`, and whether it was `skipped`.
+
+        `lr` takes the place of the schedule's rate, for this update.
+        """
         if not self.trainer.has_gradients:
             raise LightronError("update: there are no gradients. Call forward_backward first.")
-        step, totals = self.trainer.apply_gradients()
-        self._count(step)
+        if lr is not None and not 0 <= lr < math.inf:
+            raise LightronError(f"update: lr: found {lr}, but it should be 0 or more.")
+        step, totals = self.trainer.apply_gradients(lr)
+        self._count(step, is_scheduled=lr is None)
         return {"grad_norm": totals.grad_norm, "lr": step.learning_rate, "skipped": step.is_skipped}
 
     @_watched
@@ -121,47 +170,40 @@ class Engine:
             raise LightronError("dataset: train_step needs its `name`. Or use forward_backward.")
         number = self.step + 1
         with self._own_randomness():
-            rows, total_rows = data.next_rows(number), len(data.schedule.rows(number))
-            step, totals = self.trainer.train_step(number, rows, total_rows)
-        self._count(step)
-        return step_metrics(self.trainer, step, totals)
+            if rollouts := self._tasks.rollouts:
+                line, notes = rollouts.train_step(number, data.prompts, self._update_on)
+                self._latest.notes += notes
+            else:
+                line = self._update_with(data.next_rows(number), len(data.schedule.rows(number)))
+        self._count(self._latest)
+        return line
 
     @_watched
     def evaluate(self, may_stop: bool = False) -> dict[str, Any]:
-        """The loss over the config's evaluation data, as a line of metrics.jsonl.
+        """The config's evaluation, as a line of metrics.jsonl.
 
         With `may_stop`, a plugin's request to stop cuts it short, and the line is then empty.
         """
-        trainer, data = self.trainer, self._state.data
-        if not data or not (parts := data.evaluation_parts()):
+        trainer, data, options = self.trainer, self._state.data, self.config.eval
+        if not options or (options.has_data and not data):
             raise LightronError(
                 "eval: the config has no such section. Add `eval: {name: FILE}` or, to a run that "
                 "has not begun, `eval: {holdout: 0.05}`."
             )
-        by_source: dict[str, list[tuple[int, int, Totals]]] = {}
-        for done, (name, numbers) in enumerate(parts, 1):
-            with self._own_randomness():
-                step, totals = trainer.evaluate(self.step, data.evaluation_rows(numbers))
-            by_source.setdefault(name, []).append((step.targets, step.count, totals))
-            if may_stop and totals.stop and done < len(parts):
-                return {}
-        line = {"step": self.step} | evaluation_metrics(trainer.model.objective, by_source)
+        line: dict[str, Any] = {}
+        with self._own_randomness():
+            if data and options.has_data:
+                if rollouts := self._tasks.rollouts:
+                    line = rollouts.evaluate_prompts(data.evaluation_prompts())
+                elif not (line := evaluation_loss(trainer, data, self.step, may_stop)):
+                    return {}
+            line = {"step": self.step} | line | self._tasks.evaluate()
         trainer.stack.events.after_evaluation(ctx=trainer.ctx, line=line)
         return line
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors one at a time, as in transformers' state_dict. Adapters are merged."""
-        trainer, ledger, model = self.trainer, self.trainer.ctx.ledger, self.trainer.model
-        tensors = {e.name: LazyTensor(e.shape, partial(whole_weight, trainer, e)) for e in ledger}
-        export = Export(tensors, {}, False, self.config.model.name)
-        for plugin in trainer.stack.plugins:
-            plugin.edit_export(export)
-        added = {entry.name for entry in ledger if entry.declaration.added}
-        tensors = {name: each for name, each in export.tensors.items() if name not in added}
-        tensors = {twin: tensors[e.name] for e in ledger for twin in twin_names(model, e)} | tensors
-        shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        links: list[Link] = model.naming.state_dict(shapes) if model.naming else []
-        for name, tensor in as_stored(tensors, links).items():
+        for name, tensor in as_state_dict(self.trainer).items():
             with self._world.watchdog.in_call():
                 whole = tensor.load().contiguous()
             yield name, whole
@@ -175,34 +217,82 @@ class Engine:
         self._state.wait_for_save()
         return folder
 
+    def finish_tasks(self) -> None:
+        """For Lightron's own loop, when training has ended."""
+        for task in self._tasks:
+            task.finish()
+
+    def _check_head(self, call: str) -> None:
+        if (objective := self.trainer.model.objective).head_labels:
+            raise LightronError(f"{call}: under {objective.name} the model predicts no tokens.")
+
+    def _set_up_tasks(self) -> None:
+        state = self._state
+        for task in self._tasks:
+            self._open.callback(task.close)
+            records = partial(whole_records, state.models.source)
+            folder = state.folder.local if state.owns_folder else None
+            has_prompts = bool(state.data and state.data.facts.has_prompts)
+            setting = self._world, self._prompts, records, state.export, folder, has_prompts
+            with self._world.watchdog.long_task():
+                task.set_up(TaskSetting(self, *setting))
+
+    def _update_on(self, examples: Examples) -> dict[str, Any]:
+        assert self._state.data
+        rows = self._rows(self._row_maker.for_training, examples)
+        size = self._state.data.schedule.at(self.step + 1).training.micro_batch_size
+        return self._update_with(self._dealt(rows, size), len(rows))
+
+    def _update_with(self, rows: MicroBatches, total_rows: int) -> dict[str, Any]:
+        self._latest, totals = self.trainer.train_step(self.step + 1, rows, total_rows)
+        return step_metrics(self.trainer, self._latest, totals)
+
+    def _dealt(self, rows: list[Row], size: int | None = None) -> MicroBatches:
+        return [[rows[n] for n in part] for part in self.trainer.deal(range(len(rows)), size)]
+
+    @cached_property
+    def _prompts(self) -> PromptReader:
+        return PromptReader(self._state.form_setting, self._state.models.source)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        sampler = SAMPLERS.make(OWN_SAMPLER, "sample")
+        self._open.callback(sampler.close)
+        sampler.set_up(self.trainer, self._world)
+        return sampler
+
     def _load(self, config: Config) -> RunState:
         with self._own_randomness():
             state = RunState(self._world, config, owns_folder=False)
         self._open.callback(state.close)
-        of_data = state.data.facts.warnings if state.data else ()
-        for warning in (*state.models.summary.warnings, *of_data):
-            self._world.console.warn(warning)
+        self._warn_of(state.warnings)
         return state
 
     @cached_property
     def _row_maker(self) -> RowMaker:
-        return RowMaker(self._state.form_setting, self._state.models.source.vocab_size)
+        setting = self._state.form_setting
+        if self._tasks.rollouts:  # the data's form and columns are those of prompts
+            setting = replace(setting, source=SourceOptions())
+        return RowMaker(setting, self._state.models.source.vocab_size)
 
     def _rows(self, make: Callable[[Examples], list[Row]], examples: Examples) -> list[Row]:
         rows = make(examples)
-        for warning in self._row_maker.new_warnings():
-            self._world.console.warn(warning)
+        self._warn_of(self._row_maker.new_warnings())
         return rows
+
+    def _warn_of(self, warnings: Sequence[str]) -> None:
+        for warning in warnings:
+            self._world.console.warn(warning)
 
     def _own_randomness(self) -> Any:
         """Each forward pass seeds torch's generators, which the program must not notice."""
         gpus = [self._world.local_rank] if torch.cuda.is_initialized() else []
         return torch.random.fork_rng(gpus, enabled=not self._world.owns_process)
 
-    def _count(self, step: Step) -> None:
+    def _count(self, step: Step, is_scheduled: bool = True) -> None:
         self.step, training = step.number, self.config.training
         is_first_past_the_end = step.number == max(training.total_steps, self._loaded) + 1
-        if is_first_past_the_end and training.lr_schedule != "constant":
+        if is_scheduled and is_first_past_the_end and training.lr_schedule != "constant":
             self._world.console.warn(
                 f"step {step.number} is past training.total_steps, where the learning rate stays "
                 f"at {step.learning_rate:g}. Raise that, or set `lr_schedule: constant`"

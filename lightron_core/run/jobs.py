@@ -15,6 +15,7 @@ from lightron_core.run.preflight import default_ranks, dry_run
 from lightron_core.run.reporters import make_reporters
 from lightron_core.run.resuming import resolve_run_model
 from lightron_core.run.second_model import resolve_second
+from lightron_core.run.tasks import Tasks
 
 
 def run_training(config: Config, ranks: int | None = None) -> int:
@@ -24,23 +25,25 @@ def run_training(config: Config, ranks: int | None = None) -> int:
 
 def evaluate(config: Config, ranks: int | None = None) -> dict[str, Any]:
     """As `lightron eval`: the line of metrics of the newest checkpoint, or of the first weights."""
-    return dict(run_ranks(loop.evaluate, _checked(config, ranks), config)[0])
+    count = _checked(config, ranks, trains=loop.needs_training_data(config))
+    return dict(run_ranks(loop.evaluate, count, config)[0])
 
 
-def _checked(config: Config, ranks: int | None) -> int:
+def _checked(config: Config, ranks: int | None, trains: bool = True) -> int:
     console = Console()
     count = ranks or default_ranks(config)
     console.status("Checking the config, the model and the data...")
     check_rank_count(count)
     check_batch(config.training.global_batch_size, 1, count)
     make_reporters(config.logging.choices)
+    Tasks(config)
     source = resolve_run_model(config)
     trainer = dry_run(config, source, count).trainer
     auto_plugins(config.training.auto_plugins, trainer.stack.plugins)
     for phase in list(config.by_phase().values())[1:]:  # a schedule may not take its batch
         dry_run(phase, source, count)
     with console.tokenising() as progress:
-        Corpus(config, source, progress)
+        Corpus(config, source, progress, trains)
     FirstWeights(source, trainer.model, trainer.ctx)
     resolve_second(trainer, source)
     advice = "; --ranks N starts more" if not ranks and count == 1 and trainer.ctx.mesh.axes else ""

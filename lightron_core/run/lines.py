@@ -37,6 +37,8 @@ def step_metrics(trainer: Trainer[Model], step: Step, totals: Totals) -> dict[st
         line["aux_loss"] = totals.aux_loss
         line["expert_load"] = shares.mean(0).tolist()
         line["expert_imbalance"] = float(shares.max()) * shares.shape[1]
+    if step.shared:
+        line["shared_tokens"] = step.shared
     if step.is_skipped:
         line["skipped"] = True
     return line | step.metrics

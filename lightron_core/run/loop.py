@@ -1,7 +1,8 @@
 """The training loop of one rank: it drives the Engine, and saves, evaluates, reports and stops."""
 
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any, NoReturn
 
 from lightron_core.checkpoint.folder import CheckpointFolder
@@ -31,10 +32,18 @@ def train(world: World, config: Config) -> int:
 
 def evaluate(world: World, config: Config) -> dict[str, Any]:
     """Evaluate the newest checkpoint, or the first weights if there is none."""
-    with Engine(config, world) as engine:
+    state = RunState(world, config, owns_folder=False, trains=needs_training_data(config))
+    with closing(state), Engine(config, world, state) as engine:
+        for warning in state.warnings:
+            world.console.warn(warning)
         world.gather(None)
         world.watchdog.watch_steps(engine.trainer.ctx.activity)
         return engine.evaluate()
+
+
+def needs_training_data(config: Config) -> bool:
+    """For an evaluation."""
+    return bool(config.eval and config.eval.holdout)
 
 
 class Loop:
@@ -52,6 +61,10 @@ class Loop:
         self._engine.trainer.stack.listen(self)
 
     def run(self) -> int:
+        with self._engine:
+            return self._run()
+
+    def _run(self) -> int:
         world, status = self._world, 0
         owes_evaluation = world.gather(world.rank == 0 and self._owes_evaluation())[0]
         if self._has_steps_left or owes_evaluation:
@@ -64,6 +77,7 @@ class Loop:
         with world.watchdog.long_task(), closing(self._journal):
             if not status:
                 self._journal.training_finished()
+                self._engine.finish_tasks()
         return status
 
     @event
@@ -123,13 +137,18 @@ class Loop:
             return True
         return not self._has_steps_left and self._failed_steps < self._step
 
-    def _train_step(self) -> None:
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
         try:
-            line = self._engine.train_step()
+            yield
         except DataFailure as failure:
             if not self._failed_steps:
                 self._save_unless_saved()
             self._give_up(f"{failure} Stopped at step {self._step}.")
+
+    def _train_step(self) -> None:
+        with self._saving_on_failure():
+            line = self._engine.train_step()
         self._record_step(line)
         self._failed_steps = 0 if self._totals.finite else self._failed_steps + 1
         if self._failed_steps == self._config.training.max_skipped_steps:
@@ -143,6 +162,7 @@ class Loop:
         console, training = self._world.console, self._schedule.at(self._step).training
         if self._peak_flops:
             flops = self._engine.trainer.model.flops_per_token(training.seq_length)
+            flops *= 1 - self._last_step.shared / max(1, self._last_step.inputs)
             line["mfu"] = line["tokens_per_second"] * flops / (self._peak_flops * self._world.size)
         if self._step in self._schedule.starts[1:]:
             console.say((f"A new phase begins: {describe_batch(self._ctx, training)}", "bold"))
@@ -207,9 +227,11 @@ class Loop:
 
     def _evaluate_and_go_on(self) -> bool:
         """False if it was cut short, or if someone has asked to stop a run that has steps left."""
-        if line := self._engine.evaluate(may_stop=True):
+        with self._saving_on_failure():
+            line = self._engine.evaluate(may_stop=True)
+        if line:
             self._journal.record(line)
-            self._keep_if_best(line["eval_loss"])
+            self._keep_if_best(line.get("eval_loss", math.nan))
         is_told_to_stop = any(self._world.gather(self._ctx.activity.stop_reason))
         return bool(line) and not (is_told_to_stop and self._has_steps_left)
 

@@ -40,7 +40,8 @@ def read_metrics(output_dir: Path) -> list[Line]:
 def has_evaluation(output_dir: Path, step: int) -> bool:
     with suppress(OSError):
         return any(
-            "eval_loss" in line and line["step"] == step for line in read_metrics(output_dir)
+            line["step"] == step and any(key.startswith("eval_") for key in line)
+            for line in read_metrics(output_dir)
         )
     return False
 

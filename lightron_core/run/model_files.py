@@ -29,6 +29,8 @@ def model_files(
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.config.model_type)
     if architecture and not (source.is_wrapper and config.get("architectures")):
         config["architectures"] = [architecture]
+    if labels := setting.objective.head_labels:
+        _as_classifier(config, labels)
     if may_lengthen(source, seq_length):
         config.get("text_config", config)["max_position_embeddings"] = seq_length
     generation = _generation_config(source, GenerationConfig)
@@ -46,6 +48,17 @@ def model_files(
     if source.options.trust_remote_code and source.folder:
         files |= {file.name: file.read_bytes() for file in source.folder.glob("*.py")}
     return files | {"config.json": as_json(config), "generation_config.json": as_json(generation)}
+
+
+def _as_classifier(config: dict[str, Any], labels: int) -> None:
+    from transformers.models.auto import modeling_auto
+
+    classifiers = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    if config["model_type"] in classifiers:
+        config["architectures"] = [classifiers[config["model_type"]]]
+    if len(config.get("id2label") or ()) != labels:
+        config["id2label"] = {str(n): f"LABEL_{n}" for n in range(labels)}
+        config["label2id"] = {f"LABEL_{n}": n for n in range(labels)}
 
 
 def may_lengthen(source: ModelSource, seq_length: int) -> bool | None:

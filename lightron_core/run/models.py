@@ -77,7 +77,10 @@ class RankModels:
 
     @property
     def summary(self) -> Summary:
-        return self._assembly.summary | self._kernels
+        cause, objective = self.trainer.why_not_shared, self.trainer.model.objective
+        expects_groups = cause and not objective.is_cross_entropy
+        sharing = Summary({"prompts": f"not shared, since {cause}"} if expects_groups else {})
+        return self._assembly.summary | self._kernels | sharing
 
     def identity(self) -> Identity:
         teacher = next((w for t, w in self._weights.items() if t not in self.saved), None)

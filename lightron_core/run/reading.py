@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lightron_core.data.corpus import Corpus, Cursors
 from lightron_core.data.feed import Feed, Rows
 from lightron_core.data.inputs import find_all_inputs
 from lightron_core.data.opening import CorpusFacts
+from lightron_core.data.prompts import Prompt, prompt_in
 from lightron_core.errors import LightronError
 from lightron_core.run.capacity import check_batch, check_model
 from lightron_core.run.checks import check_ranks_agree
@@ -24,24 +26,27 @@ from lightron_core.run.world import World
 
 
 class DataFailure(LightronError):
-    """Some rank could not read its rows. All ranks raise it, before the step has begun."""
+    """A step's examples could not be read or made. All ranks raise it, before any update."""
 
 
 class RankData:
     """All ranks make one. It tokenises what the cache does not have yet."""
 
-    def __init__(self, world: World, config: Config, models: RankModels) -> None:
+    def __init__(
+        self, world: World, config: Config, models: RankModels, trains: bool = True
+    ) -> None:
+        """Unless it `trains`, it has only the evaluation's own sources."""
         self._world, self._trainer = world, models.trainer
         self.schedule = PhaseSchedule(config)
         self._cursors: dict[int, Cursors] = {}  # as they were once each recent step had been read
         self._corpus: Corpus | None = None
         source, ctx = models.source, self._trainer.ctx
-        if config.dataset.is_given and world.size > 1:
+        if trains and config.dataset.is_given and world.size > 1:
             find = partial(find_all_inputs, config, source) if world.rank == 0 else lambda: None
             first_rank_first(world, source.hub, find)
         if ctx.reads_data:
             with world.watchdog.long_task(), world.console.tokenising() as progress:
-                self._corpus = Corpus(config, source, progress)
+                self._corpus = Corpus(config, source, progress, trains)
         self.facts: CorpusFacts = world.gather(self._corpus and self._corpus.facts)[0]
         self.config = ctx.config = in_steps(config, self.facts.epoch_rows)
         """With its length in steps, which may depend on the data."""
@@ -80,6 +85,21 @@ class RankData:
                     (self.config.output_dir / BAD_RECORD).write_bytes(b"%d" % (step - 1))
             raise DataFailure(next(filter(None, self._world.gather(failure))))
         yield from rows
+
+    def prompts(self, step: int) -> list[Prompt]:
+        """For `rollouts`: all of a step's, on every rank."""
+        size = self.schedule.at(step).training.micro_batch_size
+        parts = self._trainer.deal(range(len(self.schedule.rows(step))), size)
+        return self._gathered(parts, list(self.next_rows(step)))
+
+    def evaluation_prompts(self) -> list[Prompt]:
+        numbers = range(sum(self.facts.eval_rows.values()))
+        return self._gathered(self._trainer.deal(numbers), self.evaluation_rows(numbers))
+
+    def _gathered(self, parts: list[range], rows: Rows) -> list[Prompt]:
+        own = zip(chain(*parts), map(prompt_in, chain(*rows)), strict=True)
+        found = dict(chain(*self._world.gather(list(own))))
+        return [found[number] for number in sorted(found)]
 
     def training_rows(self, step: int) -> Rows:
         """This rank's micro-batches."""

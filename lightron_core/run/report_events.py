@@ -38,7 +38,7 @@ def run_started(run: Run) -> None:
 
 @spec
 def line_recorded(line: dict[str, Any], notes: Sequence[str]) -> None:
-    """metrics.jsonl has a new line: a step's, with `loss`, or an evaluation's, with `eval_loss`."""
+    """metrics.jsonl has a new line: a step's, with `loss`, or else an evaluation's."""
 
 
 @spec

@@ -1,17 +1,24 @@
-"""The log-probabilities of given rows' targets, put together on every rank."""
+"""Passes without gradients: given rows' log-probabilities, and the evaluation's loss."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightron_core.batches import NO_TARGET, Row
+from lightron_core.engine.step import Totals
 from lightron_core.engine.trainer import Trainer
 from lightron_core.model.base import Model
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.prediction import Prediction
+from lightron_core.run.lines import evaluation_metrics
+from lightron_core.run.reading import RankData
 from lightron_core.run.world import World
 
 
-def target_logprobs(trainer: Trainer[Model], world: World, rows: list[Row]) -> list[Tensor]:
+def target_logprobs(
+    trainer: Trainer[Model], world: World, rows: list[Row], temperature: float | None = None
+) -> list[Tensor]:
     if not rows:
         return []
     mesh = trainer.ctx.mesh
@@ -25,6 +32,7 @@ def target_logprobs(trainer: Trainer[Model], world: World, rows: list[Row]) -> l
 
     def collect(prediction: Prediction) -> None:
         batch = prediction.batch
+        prediction.temperature = temperature or prediction.temperature
         values = prediction.logprobs.cpu()
         if reports:
             found.append((numbers[batch], torch.from_numpy(batch.places.index), values))
@@ -38,3 +46,25 @@ def target_logprobs(trainer: Trainer[Model], world: World, rows: list[Row]) -> l
             real = columns < len(whole[number])
             whole[number][columns[real]] = row_values[real]
     return [each[row["targets"] != NO_TARGET] for each, row in zip(whole, rows, strict=True)]
+
+
+def like_its_ids(row: Row, logprobs: Tensor) -> Tensor:
+    """Unshifted. A full row lacks its example's last token, which is only a target."""
+    is_target = torch.from_numpy(row["targets"] != NO_TARGET)
+    unshifted = logprobs.new_zeros(len(is_target) + 1)
+    unshifted[1:][is_target] = logprobs
+    return unshifted if is_target[-1] else unshifted[:-1]
+
+
+def evaluation_loss(
+    trainer: Trainer[Model], data: RankData, number: int, may_stop: bool
+) -> dict[str, Any]:
+    """Empty if it `may_stop`, and a request to stop has cut it short."""
+    parts = data.evaluation_parts()
+    by_source: dict[str, list[tuple[int, int, Totals]]] = {}
+    for done, (name, numbers) in enumerate(parts, 1):
+        step, totals = trainer.evaluate(number, data.evaluation_rows(numbers))
+        by_source.setdefault(name, []).append((step.targets, step.count, totals))
+        if may_stop and totals.stop and done < len(parts):
+            return {}
+    return evaluation_metrics(trainer.model.objective, by_source)

@@ -107,6 +107,8 @@ def attach_second(
             second = Trainer(config, stack, model, None, ctx.device, own_store, ctx.is_resumed, ctx)
         except LightronError as error:
             raise objective.error(f"its second model: {error}") from None
+        if second.why_not_shared and not trainer.why_not_shared:
+            trainer.why_not_shared = f"for the second model, {second.why_not_shared}"
     trainer.stack.listen(_Observer(trainer, second))
     return second if source else None
 
@@ -118,11 +120,15 @@ class _Observer:
 
     @event
     def before_passes(self, ctx: Context, step: Step) -> None:
-        if self.trained.model.is_predicting:  # no loss is wanted, or this is the second's own pass
+        model = self.trained.model
+        # No loss is wanted, or this is the second's own pass, or a program's own loss.
+        if model.is_predicting or model.objective.second_model is None:
             return
         as_it_began = ctx.without_adapters if self.second is self.trained else None
         with as_it_began() if as_it_began else nullcontext():
             self.second.predict(step, self._keep)
 
     def _keep(self, prediction: Prediction) -> None:
-        prediction.batch.observed = self.trained.model.objective.observe(prediction)
+        objective = self.trained.model.objective
+        prediction.temperature = objective.scoring_temperature
+        prediction.batch.observed = objective.observe(prediction)

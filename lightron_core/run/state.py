@@ -14,10 +14,13 @@ from lightron_core.checkpoint.storage import Reader
 from lightron_core.config.phases import PhaseSchedule, in_steps
 from lightron_core.config.schema import Config
 from lightron_core.data.form import Findings, FormSetting, form_for, setting_of
+from lightron_core.data.prompts import objective_of_data
+from lightron_core.engine.exports import Export
 from lightron_core.engine.plugin import Plugin
 from lightron_core.errors import LightronError
 from lightron_core.run.checks import check_room
 from lightron_core.run.identity import of_data, of_method
+from lightron_core.run.live_weights import as_files
 from lightron_core.run.model_files import model_files
 from lightron_core.run.models import RankModels
 from lightron_core.run.reading import RankData
@@ -30,8 +33,14 @@ from lightron_core.run.world import World
 class RunState:
     """All ranks make one, and call it at the same steps."""
 
-    def __init__(self, world: World, config: Config, owns_folder: bool) -> None:
-        """With `owns_folder` the job claims `output_dir` at once, and not at its first save."""
+    def __init__(
+        self, world: World, config: Config, owns_folder: bool, trains: bool = True
+    ) -> None:
+        """With `owns_folder` the job claims `output_dir` at once, and not at its first save.
+
+        Unless it `trains`, it does not open the training data.
+        """
+        self.owns_folder = owns_folder
         self._world = world
         self._open = ExitStack()
         self.models = RankModels(world, config)
@@ -46,14 +55,19 @@ class RunState:
             on_failure.push(self._open)
             if owns_folder:
                 _ = self.folder
-            if owns_folder or config.dataset.is_given:
-                self.data = self._open.enter_context(closing(RankData(world, config, self.models)))
+            if owns_folder or config.dataset.is_given or not trains:
+                data = RankData(world, config, self.models, trains)
+                self.data = self._open.enter_context(closing(data))
                 self.config = self.data.config
             self.saved_step = self._load(tidy=owns_folder)
             on_failure.pop_all()
 
     def close(self) -> None:
         self._open.close()
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.models.summary.warnings, *(self.data.facts.warnings if self.data else ())]
 
     @cached_property
     def folder(self) -> RunFolder:
@@ -67,6 +81,11 @@ class RunState:
         length, models = PhaseSchedule(self.config).longest_row, self.models
         objective = models.trainer.model.objective
         return setting_of(self.config.dataset, length, models.source.tokenizer, objective)
+
+    def export(self, adapter_only: bool) -> Export:
+        """The present weights, with the small files of a model's folder."""
+        files = model_files(self.models.source, self.form_setting, is_text=False, stops=[])
+        return as_files(self.models.trainer, self._origin.links, files, adapter_only)
 
     def prepare_model_files(self, findings: Iterable[Findings] = ()) -> Collection[str]:
         """They depend on the kinds of data so far: a conversation adds a token to stop at.
@@ -107,8 +126,9 @@ class RunState:
 
     def _stop_tokens(self) -> list[str]:
         phases = self.config.by_phase().values()
+        setting = replace(self.form_setting, objective=objective_of_data(self.config))
         by_form = {repr(each.form): each for phase in phases for each in phase.dataset.sources}
-        forms = (form_for(replace(self.form_setting, source=each)) for each in by_form.values())
+        forms = (form_for(replace(setting, source=each)) for each in by_form.values())
         return list(dict.fromkeys(token for form in forms for token in form.stop_tokens()))
 
     def _load(self, tidy: bool) -> int:

@@ -5,6 +5,7 @@ from lightron_core.run.jobs import evaluate
 from lightron_core.run.jobs import run_training as train
 from lightron_core.run.launch import RankFailure, run_ranks
 from lightron_core.run.world import World
+from lightron_core.testing.answering import check_sampler, check_task
 from lightron_core.testing.components import (
     check_command,
     check_form,
@@ -36,7 +37,9 @@ __all__ = [
     "check_optimizer",
     "check_plugin",
     "check_reporter",
+    "check_sampler",
     "check_source",
+    "check_task",
     "evaluate",
     "make_trainer",
     "run_ranks",

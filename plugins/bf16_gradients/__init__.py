@@ -13,6 +13,7 @@ class Bf16Gradients(Plugin):
     """Sum gradients in bf16 on the wire. It is inexact."""
 
     inexact = True
+    handles_shared_prompts = True
 
     @hookimpl(tryfirst=True)  # before any transport, wherever that stands
     def communicate(self, ctx: Context, request: Request) -> Handle | None:

@@ -35,6 +35,7 @@ class Compile(Plugin):
     needs_seams = True
     reads_declarations = True
     test_options = MappingProxyType({"backend": "aot_eager"})
+    handles_shared_prompts = True
 
     def __init__(self, name: str, place: str, options: Any) -> None:
         super().__init__(name, place, options)

@@ -61,6 +61,7 @@ class RingAttention(Plugin):
     excludes = (Trait.REPLACES_KERNEL,)
     needs_seams = True
     reads_declarations = True
+    handles_shared_prompts = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:

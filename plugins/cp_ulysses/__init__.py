@@ -49,6 +49,7 @@ class Ulysses(Plugin):
     does = (Trait.WRAPS_EXCHANGE,)
     needs_seams = True
     reads_declarations = True
+    handles_shared_prompts = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:

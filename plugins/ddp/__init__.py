@@ -36,6 +36,7 @@ class DataParallel(Plugin):
     options: DdpOptions
     allows_deferred_loss = True
     does = (Trait.SUMS_GRADIENTS,)
+    handles_shared_prompts = True
     follows = (
         Trait.CHANGES_MODEL,
         Trait.CUTS_WEIGHTS,

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightron_core.api.family import Init, at_least_fp32, declare
+from lightron_core.api.family import Init, PromptPass, TokenPass, at_least_fp32, declare
 from lightron_core.api.parallel import Places, has_values
+from lightron_plugins.families.recurrent_states import convolve_one_token, keep_last_inputs
 
 _STRETCH = 64
 
@@ -35,7 +36,13 @@ class Taps(nn.Module):
     def forward(self, x: Tensor, places: Places, groups: range) -> Tensor:
         """`x` is [rows, length, groups, width]."""
         weight = part_of(self.weight.squeeze(1), self._width, groups).to(x.dtype)
-        y = _Convolve.apply(x, weight.movedim(-1, 0).contiguous(), places)
+        taps = weight.movedim(-1, 0).contiguous()
+        if isinstance(places.sampling, PromptPass):
+            keep_last_inputs(self, x, taps, places.sampling)
+        if isinstance(places.sampling, TokenPass):
+            y = convolve_one_token(self, x, taps, places.sampling)
+        else:
+            y = _Convolve.apply(x, taps, places)
         return y if self.bias is None else y + part_of(self.bias, self._width, groups).to(x.dtype)
 
 

@@ -65,15 +65,36 @@ class LatentAttention(Attention):
         q = self.q_proj(x) if is_direct else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         q_plain, q_rope = self.split(q).split([self._unrotated, self._rotated], -1)
         latent, k_rope = self.kv_a_proj_with_mqa(x).split([self._latent, self._rotated], -1)
-        kv = self.kv_b_proj(self.kv_a_layernorm(latent)).unflatten(-1, (q_plain.shape[2], -1))
+        latent = self.kv_a_layernorm(latent)
+        q_rope, k_rope = self._rotate(q_rope, phases), self._rotate(k_rope.unsqueeze(2), phases)
+        if not torch.compiler.is_compiling() and batch.places.sampling:
+            compressed = torch.cat([latent.unsqueeze(2), k_rope], -1)
+            return self.o_proj(self._on_latents(q_plain, q_rope, compressed, batch).flatten(2))
+        kv = self.kv_b_proj(latent).unflatten(-1, (q_plain.shape[2], -1))
         k_plain, v = kv.split([self._unrotated, self._value], -1)
-        q = torch.cat([q_plain, self._rotate(q_rope, phases)], -1)
-        k = torch.cat([k_plain, self._rotate(k_rope.unsqueeze(2), phases).expand_as(q_rope)], -1)
+        q = torch.cat([q_plain, q_rope], -1)
+        k = torch.cat([k_plain, k_rope.expand_as(q_rope)], -1)
         width = max(self.head_dim, self._value)  # the kernels take one width, so zeros fill up
         q, k, v = (
             F.pad(t, (0, width - t.shape[-1])) if t.shape[-1] < width else t for t in (q, k, v)
         )
         return self.o_proj(self.attend(q, k, v, batch)[..., : self._value].flatten(2))
+
+    def _on_latents(self, q_plain: Tensor, q_rope: Tensor, kv: Tensor, batch: Batch) -> Tensor:
+        """For sampling, which so stores one narrow vector a token.
+
+        The expansion is linear: its keys' part moves to the queries, its values' to the output.
+        """
+
+        def expansion() -> Tensor:  # through the module, so that it has any adapter's change
+            identity = torch.eye(self._latent, dtype=kv.dtype, device=kv.device)
+            return self.kv_b_proj(identity[None])[0].unflatten(-1, (q_plain.shape[2], -1))
+
+        matrix = batch.places.sampling.states.constant(self, expansion)
+        to_keys, to_values = matrix.split([self._unrotated, self._value], -1)
+        q = torch.cat([torch.einsum("rthd,lhd->rthl", q_plain, to_keys), q_rope], -1)
+        out = self.attend(q, kv, kv, batch)[..., : self._latent]
+        return torch.einsum("rthl,lhd->rthd", out, to_values)
 
     def _rotate(self, x: Tensor, phases: Any) -> Tensor:
         return rotate(

@@ -1,6 +1,7 @@
 """The gated delta net of Qwen3-Next and Qwen3.5. A group is a key head with its value heads."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +21,11 @@ from lightron_core.api.family import (
 from lightron_core.api.parallel import Batch, Places
 from lightron_plugins.families.convolution import Taps, part_of
 from lightron_plugins.families.delta_rule import DELTA_RULE
+from lightron_plugins.families.recurrent_states import scan_and_keep
 
 
 class GatedDeltaNet(Recurrence):
+    keeps_state = True
     A_log: Tensor
     dt_bias: Tensor
 
@@ -93,6 +96,7 @@ class GatedDeltaNet(Recurrence):
         rate, bias = (part_of(p, self._heads, groups).to(exact) for p in (self.A_log, self.dt_bias))
         log_decay = -rate.exp() * F.softplus(a + bias)
         rule = DELTA_RULE.on(v, k.shape[-1], self._value) if groups else DELTA_RULE.plain
+        rule = partial(scan_and_keep, self) if places.sampling else rule
         return rule(q, k, v, log_decay, places, F.logsigmoid(b.to(exact))).flatten(3)
 
 

@@ -30,6 +30,7 @@ from lightron_core.api.family import (
 from lightron_core.api.learning import Vocabulary
 from lightron_core.api.parallel import Batch, Chunk
 from lightron_plugins.families.converted import ConvertedWeights
+from lightron_plugins.families.foreign_generation import generate_with
 from lightron_plugins.families.torch_private import (
     DispatchMode,
     is_saved,
@@ -131,8 +132,8 @@ class _WholeLogits:
     def cross_entropy(self, may_defer: bool) -> Tensor:
         return F.cross_entropy(self.logits, self.targets, reduction="sum")
 
-    def normalisers_and_targets(self) -> Tensor:
-        logits = self._scored()
+    def normalisers_and_targets(self, temperature: float = 1) -> Tensor:
+        logits = self._scored() / temperature
         targets = self.targets[self.targets != NO_TARGET]
         return torch.cat([logits.logsumexp(1, keepdim=True), logits.gather(1, targets[:, None])], 1)
 
@@ -142,6 +143,9 @@ class _WholeLogits:
 
     def frozen(self) -> Any:
         raise LightronError("objective: its second model must be of one of Lightron's families.")
+
+    def own_slice(self) -> tuple[Tensor, int]:
+        return self._scored(), 0
 
     def _scored(self) -> Tensor:
         return self.logits[self.targets != NO_TARGET]
@@ -215,6 +219,14 @@ class ForeignModel(Model):
         logits = logits.flatten(0, 1).to(at_least_fp32(logits.dtype))
         whole = _WholeLogits(logits, targets.flatten())
         return self.conclude(batch, whole, Output((), None, None, {}))
+
+    def generate(
+        self, prompts: list[list[int]], most: int, choose: Callable[[Tensor], Any]
+    ) -> None:
+        inner = vars(self)["inner"]
+        inner.training = False
+        with self.precision():
+            generate_with(inner, prompts, most, choose, self._device)
 
     def precision(self) -> AbstractContextManager[Any]:
         return Transformers.in_precision(self.compute_dtype, self._device)

@@ -1,6 +1,7 @@
 """Mamba-2. A group's heads share B and C, which play the parts of keys and queries."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,12 @@ from lightron_core.api.family import (
 )
 from lightron_core.api.parallel import Batch, Places
 from lightron_plugins.families.convolution import Taps, part_of
+from lightron_plugins.families.recurrent_states import scan_and_keep
 from lightron_plugins.families.scans import scan
 
 
 class Mamba2(Recurrence):
+    keeps_state = True
     A_log: Tensor
     D: Tensor
     dt_bias: Tensor
@@ -81,7 +84,8 @@ class Mamba2(Recurrence):
         )
         x = x.unflatten(-1, (self._heads, self._width))
         dt = F.softplus(dt + bias).clamp(*self._step_limits)
-        out = scan(c, b, x * dt.unsqueeze(-1), -rate.exp() * dt, places)
+        rule = partial(scan_and_keep, self) if places.sampling else scan
+        out = rule(c, b, x * dt.unsqueeze(-1), -rate.exp() * dt, places)
         return (out + skip.unsqueeze(-1) * x).flatten(3).to(dtype)
 
 

@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4: joined projections on disk, a partial RoPE, and LongRoPE."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,20 +31,27 @@ class LongRotary(nn.Module):
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         super().__init__()
-        self._limit = config.rope_parameters["original_max_position_embeddings"]
+        self.limit = config.rope_parameters["original_max_position_embeddings"]
         compute = ROPE_INIT_FUNCTIONS["longrope"]
-        (short, self._gain), (long, _) = (compute(config, seq_len=self._limit + n) for n in (0, 1))
+        (short, self._gain), (long, _) = (compute(config, seq_len=self.limit + n) for n in (0, 1))
         self.register_buffer("frequencies", torch.stack([short, long]), persistent=False)
 
     def forward(self, batch: Batch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         rows = zip(batch.places.whole.document + 1, batch.places.document + 1, strict=True)
-        is_long = np.stack([np.bincount(whole)[own] > self._limit for whole, own in rows])
-        chosen = self.frequencies[torch.from_numpy(is_long).long().to(self.frequencies.device)]
+        is_long = np.stack([np.bincount(whole)[own] > self.limit for whole, own in rows])
+        # In sampling, a row has only the newest token of a document.
+        is_past = batch["positions"] >= self.limit
+        chosen = self.frequencies[(torch.from_numpy(is_long).to(is_past.device) | is_past).long()]
         angles = (batch["positions"].unsqueeze(-1) * chosen.to(at_least_fp32(dtype))).unsqueeze(2)
         return (angles.cos() * self._gain).to(dtype), (angles.sin() * self._gain).to(dtype)
 
 
 class PhiDecoder(Decoder):
+    @property
+    def length_borders(self) -> Sequence[int]:
+        rotary = self.model.rotary
+        return [rotary.limit] if isinstance(rotary, LongRotary) else []
+
     def phases(self, batch: Batch) -> Any:
         rotary = self.model.rotary
         is_long = isinstance(rotary, LongRotary)

@@ -46,6 +46,16 @@ def scan(
     return _Scan.apply(q.unsqueeze(3), k.unsqueeze(3), v, log_decay.unsqueeze(-1), log_beta, places)
 
 
+def scan_with_writes(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, places: Places, log_beta: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`scan` without gradients, and the value that each token adds to the state, before beta."""
+    log_beta = None if log_beta is None else log_beta.unsqueeze(-1)
+    inputs = q.unsqueeze(3), k.unsqueeze(3), v, log_decay.unsqueeze(-1), log_beta
+    out, chunks = _forward(*inputs, places)
+    return out.to(v.dtype), _in_rows(chunks.written, v.shape[1])
+
+
 class _Chunks(NamedTuple):
     """Each is [chunks, rows, groups, heads or 1, ..., ...]."""
 
@@ -64,33 +74,39 @@ class _Chunks(NamedTuple):
     """Under the delta rule: how much of what token j writes token i takes off its own value."""
 
 
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, log_beta: Tensor | None, places: Places
+) -> tuple[Tensor, _Chunks]:
+    queries, keys, written = _in_chunks(q), _in_chunks(k), _in_chunks(v)
+    hidden, is_new = _borders(places, keys.shape[-2], keys.device)
+    sums = _in_chunks(log_decay).cumsum(-2)
+    origins = sums if log_beta is None else sums - _in_chunks(log_beta)
+    shares = _decay(sums - origins.mT, hidden)
+    from_state = _decay(sums, is_new)
+    scores = queries @ keys.mT * shares
+    overlaps = None if log_beta is None else keys @ keys.mT * shares
+
+    states = written.new_empty(len(keys), *written.shape[1:4], k.shape[-1], v.shape[-1])
+    states[0] = 0
+    for n in _turns(keys):
+        if overlaps is not None:
+            if n:
+                _add_product(written[n], keys[n] * from_state[n], states[n], sign=-1)
+            written[n] = _solve(overlaps[n], written[n], upper=False)
+        if n + 1 < len(keys):
+            torch.mul(states[n], from_state[n, ..., -1:, :], out=states[n + 1])
+            _add_product(states[n + 1], (keys[n] * shares[n, ..., -1, :, None]).mT, written[n])
+    out = scores @ written
+    _add_product(out[1:], queries[1:] * from_state[1:], states[1:])
+    out = _in_rows(out, v.shape[1])
+    return out, _Chunks(queries, keys, written, states, shares, from_state, scores, overlaps)
+
+
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        q, k, v, log_decay, log_beta, places = inputs
-        queries, keys, written = _in_chunks(q), _in_chunks(k), _in_chunks(v)
-        hidden, is_new = _borders(places, keys.shape[-2], keys.device)
-        sums = _in_chunks(log_decay).cumsum(-2)
-        origins = sums if log_beta is None else sums - _in_chunks(log_beta)
-        shares = _decay(sums - origins.mT, hidden)
-        from_state = _decay(sums, is_new)
-        scores = queries @ keys.mT * shares
-        overlaps = None if log_beta is None else keys @ keys.mT * shares
-
-        states = written.new_empty(len(keys), *written.shape[1:4], k.shape[-1], v.shape[-1])
-        states[0] = 0
-        for n in _turns(keys):
-            if overlaps is not None:
-                if n:
-                    _add_product(written[n], keys[n] * from_state[n], states[n], sign=-1)
-                written[n] = _solve(overlaps[n], written[n], upper=False)
-            if n + 1 < len(keys):
-                torch.mul(states[n], from_state[n, ..., -1:, :], out=states[n + 1])
-                _add_product(states[n + 1], (keys[n] * shares[n, ..., -1, :, None]).mT, written[n])
-        out = scores @ written
-        _add_product(out[1:], queries[1:] * from_state[1:], states[1:])
-        out = _in_rows(out, v.shape[1])
-        chunks = _Chunks(queries, keys, written, states, shares, from_state, scores, overlaps)
+        v = inputs[2]
+        out, chunks = _forward(*inputs)
         ctx.save_for_backward(v, out, *chunks)
         return out.to(v.dtype)
 

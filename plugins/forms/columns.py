@@ -29,6 +29,8 @@ class ByColumns(Form):
 
     revision = 3
     layouts: ClassVar[Layouts]
+    hands_on_columns = False
+    """Its examples keep their records, so no column but a picture's is lost."""
 
     def make_example(self, values: dict[str, Any], record: Record) -> Any:
         """`values` has the columns of one layout, by their usual names. None if it is empty."""
@@ -173,7 +175,8 @@ class ByColumns(Form):
                 )
             is_weight = unused.is_for_weights(name) and not unused.is_empty(value)
             is_set_aside = self._learns_chosen and plain_name(name) in JUDGEMENTS
-            if is_weight or (unused.holds_text(value) and not is_set_aside):
+            is_lost = is_weight or (unused.holds_text(value) and not is_set_aside)
+            if is_lost and not self.hands_on_columns:
                 yield unused_column(name)
         if misuse := self.misuse(record, layout):
             yield misuse

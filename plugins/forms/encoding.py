@@ -12,6 +12,7 @@ from lightron_plugins.forms.chat.renderer import ChatRenderer
 from lightron_plugins.forms.chat.template import Span
 from lightron_plugins.forms.chat.turns import Rendered
 from lightron_plugins.forms.examples import Conversation, Example, Text
+from lightron_plugins.forms.messages import Turn
 from lightron_plugins.forms.values import shared_length
 
 _ANOTHER_TEMPLATE = "To learn calls, name a template that prints them in dataset.chat_template"
@@ -58,6 +59,22 @@ class Encoder:
             done |= zip(talks, self._encode_conversations(list(talks.values())), strict=True)
         return [done[number] for number in range(len(examples))]
 
+    def encode_prompts(self, prompts: list[tuple[str, Example]]) -> list[Any]:
+        """The ids before an answer. They have no end token, and end in any generation prompt."""
+        done = {n: e.ids for n, (_, e) in enumerate(prompts) if isinstance(e, Tokens)}
+        texts = {n: e.text for n, (_, e) in enumerate(prompts) if isinstance(e, Text)}
+        talks = {n: (p, e) for n, (p, e) in enumerate(prompts) if isinstance(e, Conversation)}
+        if talks and self._chat:
+            rendered = self._chat.render_prompts(list(talks.values()))
+            self._findings.is_chat = True
+            done |= zip(talks, self._tokenizer.encode(rendered), strict=True)
+        else:
+            texts |= {n: _as_text(place, each, each.turns) for n, (place, each) in talks.items()}
+        if texts:
+            for number, ids in zip(texts, self._tokenizer.encode([*texts.values()]), strict=True):
+                done[number] = joined(self._missing_ends(ids)[0], ids)
+        return [done[number] for number in range(len(prompts))]
+
     def _encode_texts(self, texts: list[Text]) -> list[Tokens]:
         encoded = self._tokenizer.encode([self._ending_at_eos(text.text) for text in texts])
         examples = []
@@ -99,14 +116,8 @@ class Encoder:
 
     def _join(self, place: str, conversation: Conversation) -> Rendered:
         """Without a template, a prompt and its completion stand end to end."""
-        if conversation.needs_template or conversation.has_history:
-            raise error_at(
-                place,
-                "messages need a chat template, and none is in use. Name a Jinja file in "
-                "dataset.chat_template, or a tokenizer that has one in model.tokenizer",
-            )
-        *before, answer = (turn.message["content"] for turn in conversation.turns)
-        prompt = "\n\n".join(filter(None, before))
+        *before, last = conversation.turns
+        prompt, answer = _as_text(place, conversation, before), last.message["content"]
         text = prompt + self._ending_at_eos(answer)
         return Rendered(text, [(len(prompt), len(text))], dropped=set())
 
@@ -135,6 +146,16 @@ class Encoder:
         # A template writes the first and last special tokens itself.
         first, last = ([], []) if self._chat else self._missing_ends(ids)
         return Tokens(joined(first, ids, last), joined([NO_TARGET] * len(first), labels, last))
+
+
+def _as_text(place: str, conversation: Conversation, turns: list[Turn]) -> str:
+    if conversation.needs_template or conversation.has_history:
+        raise error_at(
+            place,
+            "messages need a chat template, and none is in use. Name a Jinja file in "
+            "dataset.chat_template, or a tokenizer that has one in model.tokenizer",
+        )
+    return "\n\n".join(filter(None, (turn.message["content"] for turn in turns)))
 
 
 def joined(*parts: list[int] | np.ndarray) -> np.ndarray:

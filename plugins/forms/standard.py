@@ -33,7 +33,8 @@ class _Single(ByColumns):
     def misuse(self, record: Record, layout: dict[str, str]) -> str | None:
         for column, name in layout.items():
             value = record.values[name]
-            if column in ("label", "kto_tag") and truth_of(value) is not None:
+            is_unused = column not in self._numbers
+            if column in ("label", "kto_tag") and is_unused and truth_of(value) is not None:
                 return (
                     f"`{column}` marks answers as good or bad, as for KTO, but next-token "
                     "training learns the bad ones too"

@@ -85,6 +85,8 @@ def integers_of(value: Any, column: str) -> np.ndarray | None:
 
 def numbers_of(value: Any, column: str) -> np.ndarray | None:
     """One number, or a list of them."""
+    if isinstance(value, str) and truth_of(value) is not None:  # as a table has true and false
+        value = truth_of(value)
     if (value := parsed(value, column, "a number or a list")) is None:
         return None
     try:

@@ -125,6 +125,7 @@ class Fp8(Plugin):
     does = (Trait.ROUNDS_FORWARD,)
     needs_seams = True
     reads_declarations = True
+    handles_shared_prompts = True
 
     @hookimpl
     def wrap_model(self, ctx: Context, model: Decoder) -> None:

@@ -41,6 +41,7 @@ from lightron_core.api.parallel import (
     hookimpl,
     seams,
 )
+from lightron_core.api.sampling import free_memory
 from lightron_plugins.fsdp2.adapters import AllGather, ReduceScatter, Reductions
 from lightron_plugins.fsdp2.torch_private import drop_gradients, reduce_after_this_pass
 
@@ -67,6 +68,8 @@ class Fsdp2Options(AxisOptions):
     """With `false`, weights and gradients stay whole through a step and are reduced once."""
     cpu_offload: bool = False
     """Keep the shards and the optimizer in host memory."""
+    whole_for_sampling: bool | None = None
+    """Gather weights once for a call of sampling, not for each token. By default, if they fit."""
 
 
 class FullySharded(Plugin):
@@ -79,6 +82,7 @@ class FullySharded(Plugin):
     follows = (Trait.CHANGES_MODEL, Trait.CUTS_WEIGHTS, Trait.CUTS_LAYERS)
     excludes = (Trait.SHARDS_STATE,)
     reads_declarations = True
+    handles_shared_prompts = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:
@@ -87,7 +91,7 @@ class FullySharded(Plugin):
     @hookimpl
     def wrap_model(self, ctx: Context, model: Model) -> None:
         self._ctx, self._root = ctx, model
-        self._is_broken = False
+        self._is_broken = self._stays_whole = False
         self._meshes: dict[Group, DeviceMesh] = {}
         if self.options.cpu_offload:
             seams.offloads_state.replace(ctx, True, by=self)
@@ -214,8 +218,32 @@ class FullySharded(Plugin):
             self._forget_step()
             raise
         finally:
-            for module in self._units:
-                module.reshard()  # or the next step would compute with the weights of this one
+            if not self._stays_whole:
+                self._reshard()
+
+    def _reshard(self) -> None:
+        for module in self._units:
+            module.reshard()  # or the next step would compute with the weights of this one
+
+    @event
+    def before_sampling(self, ctx: Context, reserved_bytes: int) -> None:
+        if (stays_whole := self.options.whole_for_sampling) is None:
+            whole = sum(entry.parameter.numel() for entry in self._entries) * ctx.dtype.itemsize
+            lacking = torch.tensor(int(whole + reserved_bytes > 0.8 * free_memory(ctx.device)))
+            ctx.mesh.group(*ctx.mesh.axes.values()).all_reduce(lacking, "statistics").wait()
+            stays_whole = not lacking
+        self._keep_whole(stays_whole)
+
+    @event
+    def after_sampling(self) -> None:
+        self._keep_whole(False)
+        self._reshard()
+
+    def _keep_whole(self, stays_whole: bool) -> None:
+        self._stays_whole = stays_whole
+        for module, unit in self._units.items():
+            frees = self.options.reshard_after_forward and not unit.stays_after_forward
+            module.set_reshard_after_forward(frees and not stays_whole, recurse=False)
 
     def _forget_step(self) -> None:
         """A pass has raised. What it left behind would become part of the next step's gradients."""

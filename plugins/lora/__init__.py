@@ -65,6 +65,7 @@ class Lora(Plugin):
     options: LoraOptions
     does = (Trait.CHANGES_MODEL,)
     reads_declarations = True
+    handles_shared_prompts = True
 
     @hookimpl
     def wrap_model(self, ctx: Context, model: Model) -> None:
@@ -72,7 +73,8 @@ class Lora(Plugin):
         self._warnings: list[str] = []
         full = {name for pattern in options.full for name in self._trained_in_full(ctx, pattern)}
         for entry in ctx.ledger:
-            entry.parameter.requires_grad_(entry.name in full)
+            is_classifier = "labels" in entry.dims  # a head that has no base to adapt
+            entry.parameter.requires_grad_(entry.name in full or is_classifier)
         adapters = Adapters(self, ctx, model)
         candidates = dict(_candidates(model))
         chosen = self._chosen(model, candidates)
@@ -144,7 +146,7 @@ def _candidates(model: Model) -> Iterator[tuple[str, nn.Module]]:
     for path, module in model.named_modules():
         if isinstance(module, Experts):
             yield from ((f"{path}.{n}", module) for n in _EXPERT_MATRICES if hasattr(module, n))
-        elif isinstance(module, Head) or is_linear(module):
+        elif (isinstance(module, Head) and not model.objective.head_labels) or is_linear(module):
             yield path, module
 
 

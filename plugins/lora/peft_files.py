@@ -36,13 +36,15 @@ def write_adapter(plugin: Plugin, export: Export, adapters: dict[str, LazyTensor
     targets = {module_of(module_of(name)) for name in tensors}
     _check_targets(plugin, targets, model)
 
+    classifier = [name for name, theirs in export.renamed.items() if theirs == "score.weight"]
     changed = {
         peft_name(plugin, name, export.renamed): tensor
         for name, tensor in export.tensors.items()
-        if name in export.moved or any(name_matches(name, each) for each in options.full)
+        if name in (*export.moved, *classifier)
+        or any(name_matches(name, each) for each in options.full)
     }
     unchanged = {export.renamed.get(name) or name for name in export.tensors} - set(changed)
-    is_tied = not any(
+    is_tied = not classifier and not any(
         name.endswith(("lm_head.weight", "embed_out.weight")) for name in export.tensors
     )
     for name in [name for name in changed if is_tied and EMBEDDING.fullmatch(name)]:
@@ -65,7 +67,7 @@ def write_adapter(plugin: Plugin, export: Export, adapters: dict[str, LazyTensor
 
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if classifier else "CAUSAL_LM",
         "base_model_name_or_path": export.base_model,
         "r": options.rank,
         "lora_alpha": options.alpha,

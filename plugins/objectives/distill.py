@@ -29,6 +29,7 @@ class Distill(Objective):
 
     options_model = DistillOptions
     options: DistillOptions
+    handles_shared_prompts = True
 
     @property
     def second_model(self) -> SecondModel:

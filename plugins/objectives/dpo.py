@@ -42,6 +42,7 @@ class Dpo(Objective):
 
     options_model = DpoOptions
     options: DpoOptions
+    handles_shared_prompts = True
     example_form = "pairs"
     documents_per_example = 2
 

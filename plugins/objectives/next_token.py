@@ -20,6 +20,7 @@ class NextToken(Objective):
 
     options_model = NextTokenOptions
     options: NextTokenOptions
+    handles_shared_prompts = True
 
     @property
     def is_cross_entropy(self) -> bool:

@@ -59,6 +59,7 @@ class PipelineParallel(Plugin):
     follows = (Trait.CHANGES_MODEL,)
     needs_seams = True
     reads_declarations = True
+    handles_shared_prompts = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:

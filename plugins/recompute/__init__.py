@@ -29,6 +29,7 @@ class Recompute(Plugin):
 
     options_model = RecomputeOptions
     options: RecomputeOptions
+    handles_shared_prompts = True
 
     def summarise_set_up(self) -> Summary:
         # A forward pass is a third of the work, and the MLP about two thirds of that.

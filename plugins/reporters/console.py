@@ -47,8 +47,9 @@ class ConsoleReporter(Reporter):
 
 
 def step_line(line: dict[str, Any], total_steps: int) -> str:
+    reward = f"reward {line['reward']:.3f}  " if "reward" in line else ""
     return (
-        f"step {line['step']:>{len(str(total_steps))}}/{total_steps}  loss {line['loss']:.4f}  "
-        f"grad {line['grad_norm']:.2f}  lr {line['lr']:.1e}  "
+        f"step {line['step']:>{len(str(total_steps))}}/{total_steps}  {reward}"
+        f"loss {line['loss']:.4f}  grad {line['grad_norm']:.2f}  lr {line['lr']:.1e}  "
         f"{line['tokens_per_second']:,.0f} tokens/s  {size_in_words(line['peak_memory'])}"
     )

@@ -17,6 +17,8 @@ from lightron_core.api.parallel import Context, Handle, Plugin, Request, hookimp
 class RingCollectives(Plugin):
     """Carry out collectives as rings of sends and receives."""
 
+    handles_shared_prompts = True
+
     @hookimpl
     def communicate(self, ctx: Context, request: Request) -> Handle | None:
         size, own = request.group.size, request.group.index

@@ -25,6 +25,7 @@ class SharedMemory(Plugin):
     """Carry out collectives between CPU ranks of one machine through shared memory."""
 
     options_model = ShmOptions
+    handles_shared_prompts = True
 
     @hookimpl
     def wrap_model(self) -> None:

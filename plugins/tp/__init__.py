@@ -79,6 +79,7 @@ class TensorParallel(Plugin):
     follows = (Trait.CHANGES_MODEL,)
     needs_seams = True
     reads_declarations = True
+    handles_shared_prompts = True
 
     @hookimpl
     def build_mesh(self, layout: Layout) -> None:

@@ -35,6 +35,7 @@ class Trace(Plugin):
     options: TraceOptions
     allows_deferred_loss = True
     does = (Trait.ONLY_WATCHES,)
+    handles_shared_prompts = True
 
     @hookimpl
     def wrap_model(self, ctx: Context) -> None:

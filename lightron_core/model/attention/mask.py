@@ -15,7 +15,10 @@ from lightron_core.model.precision import at_least_fp32
 
 @dataclass(frozen=True)
 class Mask:
-    """A query sees the keys of its own document up to itself, the latest `window` at most."""
+    """A query sees the keys of its own document up to itself, the latest `window` at most.
+
+    If its document borrows a prompt it sees that too, through `of_borrowed`.
+    """
 
     queries: Places
     keys: Places
@@ -38,9 +41,32 @@ class Mask:
     def sees_anything(self) -> bool:
         def compute() -> bool:
             first, stop = self.visible()
-            return bool((first < stop).any())
+            return bool((first < stop).any() or self.of_borrowed())
 
         return self.queries.remember(("any", self.keys, self.window), compute)
+
+    def of_borrowed(self) -> list[tuple[Tensor, slice, Mask]]:
+        """For each borrowed prompt: its queries' columns, its keys', and a mask between those."""
+        if self.queries.borrowed is None:
+            return []
+        parts = self.queries.remember(("borrowed", self.keys, self.window), self._find_borrowed)
+        return [(at, keys, Mask(q, k, self.window, cap=self.cap)) for at, keys, q, k in parts]
+
+    def _find_borrowed(self) -> list[tuple[Tensor, slice, Places, Places]]:
+        queries, parts = self.queries, []
+        assert queries.borrowed is not None
+        for start, stop in np.unique(queries.borrowed, axis=0):
+            keys = slice(*np.searchsorted(self.keys.index, [start, stop]).tolist())
+            if keys.start == keys.stop:
+                continue
+            at = np.flatnonzero((queries.borrowed == (start, stop)).all(1))
+            index = queries.index[at]
+            if self.window:  # it counts as if each document came right after the prompt
+                index = index - queries.document[0, at] + stop
+            lent = self.keys.index[keys]
+            q, k = (Places(each, np.full((1, len(each)), start)) for each in (index, lent))
+            parts.append((torch.from_numpy(at), keys, q, k))
+        return parts
 
     def with_keys(self, keys: Places) -> Mask:
         """The same queries against other tokens of their rows."""

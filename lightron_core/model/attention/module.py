@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightron_core.batches import Batch
 from lightron_core.engine.opaque import opaque
 from lightron_core.model.attention import attend
+from lightron_core.model.attention.cached import attend_and_keep
 from lightron_core.model.attention.mask import Mask
 from lightron_core.model.attention.table import ATTENTION, CAPPED_ATTENTION
 from lightron_core.model.declarations import Region, TokenMixer
@@ -22,6 +23,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Mask], Tensor]
 
 
 class Attention(Region, TokenMixer):
+    keeps_state = True
     sinks: Tensor | None
 
     def __init__(self, spec: Spec, window: int | None) -> None:
@@ -82,4 +84,6 @@ class Attention(Region, TokenMixer):
         # A copy, since a plugin that shards the parameter may free it before backward.
         sinks = None if self.sinks is None else self.sinks.clone()
         mask = Mask(batch.places, batch.places, self.window, dropout, seed, self._cap, sinks)
+        if sampling := batch.places.sampling:  # no axis splits its row, so no token travels
+            return attend_and_keep(self, q, k, v, mask, sampling)
         return self.exchange(q, k, v, mask)

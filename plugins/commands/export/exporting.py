@@ -69,7 +69,7 @@ def export_run(
             )
         if adapter_only:
             check_that_peft_has_all(checkpoint)
-        for plugin in Stack(_editors(checkpoint, trusted)).plugins:
+        for plugin in Stack(plugins_of(checkpoint, trusted)).plugins:
             plugin.edit_export(export)
         if adapter_only and export.weights_name == "model":
             raise LightronError(f"--adapter: {checkpoint.path} was not trained with adapters.")
@@ -111,7 +111,7 @@ def _without_additions(checkpoint: Checkpoint) -> Export:
     return export
 
 
-def _editors(checkpoint: Checkpoint, trusted: Sequence[str]) -> list[PluginChoice]:
+def plugins_of(checkpoint: Checkpoint, trusted: Sequence[str]) -> list[PluginChoice]:
     """A checkpoint may be a stranger's, so it cannot name code to run without the user's leave."""
     manifest, choices = checkpoint.manifest, []
     for name, options in manifest["identity"]["plugins"].items():

@@ -1,100 +1,76 @@
-"""Text from a run or a model. transformers does the work, with its KV cache."""
+"""Text from a run or a model, by `Engine.sample`."""
 
 import tempfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
-from lightron_core.api import LightronError, as_path, first_line
-from lightron_core.api.data import FormSetting, Tokenizer, form_for
-from lightron_core.api.family import without_bars
-from lightron_core.api.kernels import has_bf16
-from lightron_core.api.tools import Hub, checkpoint_in, position_limit
-from lightron_plugins.commands.export.exporting import export_run
-
-
-def generate(
-    name: str,
-    prompt: str,
-    *,
-    chat: bool | None = None,
-    max_new_tokens: int = 200,
-    temperature: float = 0.0,
-    seed: int = 0,
-    trust_remote_code: bool = False,
-    system: str | None = None,
-    trusted: Sequence[str] = (),
-) -> str:
-    """The continuation of `prompt` or, through a chat template, the answer to it."""
-    if system and chat is False:
-        raise LightronError("--system: a system prompt needs the chat template.")
-    with tempfile.TemporaryDirectory() as scratch:
-        template_arguments = {}
-        if checkpoint := checkpoint_in(as_path(name)):
-            dataset = checkpoint.manifest["config"]["dataset"]
-            template_arguments = dataset.get("chat_template_kwargs", {})
-            folder = Path(scratch) / "model"
-            export_run(as_path(name), folder, trusted=trusted)
-        else:
-            folder = Hub().fetch_model(name, "model", trust_remote_code)
-        if not any(folder.glob("tokenizer*")):
-            raise LightronError(f"{name} has no tokenizer, so it cannot read a prompt.")
-        own = Tokenizer(folder, trust_remote_code)
-        tokenizer = own.full
-        if (chat or system) and not tokenizer.chat_template:
-            raise LightronError(f"{'--chat' if chat else '--system'}: {name} has no chat template.")
-        if tokenizer.chat_template and chat is not False:
-            form_for(FormSetting(own)).stop_tokens()  # it refuses a template that never ends
-            ids = _as_question(tokenizer, prompt, system, template_arguments)
-        else:
-            ids = tokenizer(prompt).input_ids or [tokenizer.eos_token_id]
-
-        model = _load_model(name, folder, trust_remote_code)
-        if limit := position_limit(model.config):
-            if len(ids) >= limit:
-                raise LightronError(f"the prompt has {len(ids)} tokens, but {name} reads {limit}.")
-            max_new_tokens = min(max_new_tokens, limit - len(ids))
-        inputs = torch.tensor([ids], device=model.device)
-        torch.manual_seed(seed)
-        output = model.generate(
-            inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=max_new_tokens,
-            pad_token_id=tokenizer.eos_token_id,
-            use_cache=True,
-            do_sample=temperature > 0,
-            **({"temperature": temperature} if temperature else {}),
-        )
-    return str(tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True))
+from lightron_core import Config, Engine, parse_config
+from lightron_core.api import LightronError, as_path
+from lightron_core.api.parallel import Plugin, hookimpl
+from lightron_core.api.tools import (
+    ModelOptions,
+    World,
+    checkpoint_in,
+    default_ranks,
+    dry_run,
+    resolve_model,
+    run_ranks,
+)
+from lightron_plugins.commands.export.exporting import plugins_of
 
 
-def _as_question(tokenizer: Any, prompt: str, system: str | None, arguments: Any) -> list[int]:
-    opening = [{"role": "system", "content": system}] if system else []
-    question = [*opening, {"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
-        question, add_generation_prompt=True, return_dict=False, **arguments
+class FrozenMatrices(Plugin):
+    """Nothing is trained here, and a frozen matrix needs no copy in fp32."""
+
+    reads_declarations = True
+
+    @hookimpl
+    def wrap_model(self, ctx: Any) -> None:
+        for entry in ctx.ledger:
+            if len(entry.shape) > 1 and not entry.declaration.added:
+                entry.parameter.requires_grad_(False)
+
+
+def config_for(
+    name: str, stack: list[Any], trust_remote_code: bool, trusted: Sequence[str]
+) -> Config:
+    model: dict[str, Any] = {"name": name, "trust_remote_code": trust_remote_code}
+    dataset, own_plugins = {}, []
+    if checkpoint := checkpoint_in(as_path(name)):
+        stored = checkpoint.manifest["config"]
+        model["router_bias_rate"] = stored["model"].get("router_bias_rate", 0.0)
+        dataset["chat_template_kwargs"] = stored["dataset"].get("chat_template_kwargs", {})
+        own_plugins = [choice.model_dump() for choice in plugins_of(checkpoint, trusted)]
+    plugins = [*own_plugins, f"{__name__}:{FrozenMatrices.__name__}", *stack]
+    training = {"seq_length": 1, "global_batch_size": 1}
+    return parse_config(
+        {"model": model, "dataset": dataset, "plugins": plugins, "training": training}
     )
 
 
-def _load_model(name: str, folder: Path, trusted: bool) -> Any:
-    import transformers
+def as_record(options: ModelOptions, prompt: str, chat: bool | None, system: str | None) -> Any:
+    """The prompt as a question, if the model has a chat template, or else as text."""
+    if system and chat is False:
+        raise LightronError("--system: a system prompt needs the chat template.")
+    if not (tokenizer := resolve_model(options).tokenizer):
+        raise LightronError(f"{options.name} has no tokenizer, so it cannot read a prompt.")
+    has_template = bool(tokenizer.full.chat_template)
+    if (chat or system) and not has_template:
+        flag = "--chat" if chat else "--system"
+        raise LightronError(f"{flag}: {options.name} has no chat template.")
+    if has_template and chat is not False:
+        return {"messages": [{"role": "user", "content": prompt}], "system": system}
+    return {"input_ids": tokenizer.full(prompt).input_ids or tokenizer.end_ids}
 
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if on_gpu else "cpu")
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
-        loader = transformers.AutoModelForCausalLM
-        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            loader = transformers.AutoModelForImageTextToText
-        with without_bars(transformers.logging):
-            return loader.from_pretrained(
-                folder,
-                dtype=torch.bfloat16 if has_bf16(device) else torch.float32,
-                use_safetensors=True,
-                trust_remote_code=trusted,
-                experts_implementation=None if on_gpu else "eager",
-            ).to(device)
-    except (OSError, ValueError) as error:
-        raise LightronError(f"transformers cannot load {name}: {first_line(error)}") from None
+
+def generate(config: Config, ranks: int | None, record: Any, how: Mapping[str, Any]) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        config = config.changed(output_dir=scratch)
+        ranks = ranks or default_ranks(config)
+        dry_run(config, resolve_model(config.model), ranks)
+        return run_ranks(_on_a_rank, ranks, config, record, how)[0]
+
+
+def _on_a_rank(world: World, config: Config, record: Any, how: Mapping[str, Any]) -> str:
+    with Engine(config, world) as engine:
+        return engine.sample([record], **how)[0][0].text or ""

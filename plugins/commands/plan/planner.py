@@ -10,6 +10,7 @@ from lightron_core import Config
 from lightron_core.api import LightronError
 from lightron_core.api.family import Decoder
 from lightron_core.api.parallel import Mesh
+from lightron_core.api.sampling import rollouts_of
 from lightron_core.api.tools import (
     ModelSource,
     PhaseSchedule,
@@ -22,6 +23,7 @@ from lightron_core.api.tools import (
 )
 from lightron_plugins.commands.plan.machines import Machine
 from lightron_plugins.commands.plan.rehearsal import Route, Usage, rehearse
+from lightron_plugins.commands.plan.sampling import plan_sampling, with_answers_as_rows
 from lightron_plugins.commands.plan.timing import Timing, Transfer, step_timing
 
 # Of a device's memory, for the CUDA context, NCCL's buffers and the allocator's gaps.
@@ -34,6 +36,7 @@ def for_planning(config: Config) -> Config:
         reversed(config.by_phase().values()),
         key=lambda phase: phase.training.seq_length * phase.training.micro_batch_size,
     )
+    config = with_answers_as_rows(config)
     on_gpus = config.training.precision == "auto" and config.training.device != "cpu"
     return config.changed(training={"precision": "bf16"}) if on_gpus else config
 
@@ -91,7 +94,9 @@ def _transfer(route: Route, size: int, mesh: Mesh, machine: Machine) -> Transfer
 
 
 def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
-    run_tokens = _tokens_of_run(config)
+    rollouts = rollouts_of(config)
+    answers = rollouts.options.group_size * config.training.global_batch_size if rollouts else 0
+    run_tokens = None if rollouts else _tokens_of_run(config)
     config = for_planning(config)
     rows, length = config.training.global_batch_size, config.training.seq_length
     check_batch(rows, ranks, 1, length)  # one rank's rows are really made
@@ -129,7 +134,16 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
     folded = {name: [a for a in axes if a.size > 1] for name, axes in ctx.mesh.folded.items()}
     spans = {name: [axis] for name, axis in ctx.mesh.axes.items()} | folded
     peak = max(stage.peak for stage in stages)
-    return {
+    sampling = {}
+    if rollouts:
+        sampling = {"sampling": plan_sampling(config, answers, source, firsts, ranks)}
+        resting = max(stage.weights + stage.optimizer for stage in stages)
+        peak = max(peak, resting + sampling["sampling"]["state_of_one"])
+        warnings.append(
+            "the estimates are for one update, on full rows that share no prompt. They leave out "
+            "the time of sampling and of rewards"
+        )
+    return sampling | {
         "ranks": ranks,
         "parameters": sum(math.prod(entry.shape) for entry in ctx.ledger),
         "seq_length": training.seq_length,

@@ -69,7 +69,7 @@ class SilentNetwork(Plugin):
         return Handle(lambda: request)
 
 
-class _Metered(Plugin):
+class Metered(Plugin):
     """Runs a step's passes on fake tensors. Its rows are made before that, and stay real."""
 
     does = (Trait.ONLY_WATCHES,)
@@ -117,7 +117,7 @@ def _rehearse(
     abridged: bool,
 ) -> Usage:
     network, meter = SilentNetwork(headers), Meter()
-    stand_ins = network, _Metered(meter, network.traffic, abridged)
+    stand_ins = network, Metered(meter, network.traffic, abridged)
     with pretend_rank(rank, ranks), torch.compiler.set_stance("force_eager"):
         stack = Stack(config.plugins, *stand_ins)
         trainer = assemble(config, source, torch.device("cpu"), stack=stack).trainer

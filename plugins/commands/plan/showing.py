@@ -89,6 +89,12 @@ def _print_plan(plan: dict[str, Any], machine: Machine) -> None:
             Console().table(
                 title, ["stage", *columns], [[str(n), *row] for n, row in enumerate(sizes)]
             )
+    if (sampling := plan.get("sampling")) and sampling["states"]:
+        console.say(
+            f"\nWhile it samples {sampling['answers']:,} answers, a rank's states take up to "
+            f"{size_in_words(sampling['states'])}, {size_in_words(sampling['state_of_one'])} an "
+            "answer. With less memory free, answers wait their turn."
+        )
     verdict = ("Fits", "green") if plan["fits"] else ("Does NOT fit", "red")
     console.say(
         "\n",

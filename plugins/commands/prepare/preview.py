@@ -10,6 +10,7 @@ from lightron_core import Config
 from lightron_core.api import Console, counted
 from lightron_core.api.family import NO_TARGET
 from lightron_core.api.learning import SIDE, make_objective
+from lightron_core.api.sampling import Prompt, prompt_in
 from lightron_core.api.tools import Corpus, PhaseSchedule, in_steps, resolve_run_model
 
 Row = dict[str, np.ndarray]
@@ -28,6 +29,9 @@ def prepare_and_show(config: Config, rows: int) -> None:
         console.warn(warning)
     tokenizer = source.tokenizer.full if source.tokenizer and corpus.facts.is_text else None
     for number in range(min(rows, corpus.facts.epoch_rows or rows)):
+        if config.rollouts is not None:
+            _show_prompt(prompt_in(corpus.training_row(number)), tokenizer, console)
+            continue
         marks = "green" if console.is_live else "within «»"
         console.say((f"\nRow {number + 1}, with its targets {marks}:", "bold"))
         row = corpus.training_row(number)
@@ -39,11 +43,20 @@ def prepare_and_show(config: Config, rows: int) -> None:
             console.say((f"{name}: ", "bold"), " ".join(values[:_TOKENS_SHOWN]))
 
 
+def _show_prompt(prompt: Prompt, tokenizer: Any, console: Console) -> None:
+    console.say((f"\nThe prompt at {prompt.place}, of {len(prompt.ids):,} tokens:", "bold"))
+    ids = prompt.ids[-_TOKENS_SHOWN:]
+    console.say(tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids)))
+    columns = ", ".join(name for name in prompt.values if name != "prompt")
+    console.say(("columns for rewards: ", "bold"), columns or "none")
+
+
 def _amounts(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
     training = config.training
     if packed := [each.facts for each in corpus.training]:
         targets, tokens = (sum(facts[key] for facts in packed) for key in ("targets", "tokens"))
-        yield "targets", f"{targets / tokens:.1%} of the tokens"
+        if config.rollouts is None:
+            yield "targets", f"{targets / tokens:.1%} of the tokens"
         yield "epoch", f"{corpus.facts.epoch_rows / training.global_batch_size:,.1f} steps"
     yield "run", f"{counted(training.total_steps, 'step')}, which read"
     for name, rows, epochs in corpus.reading(PhaseSchedule(config).rows(training.total_steps).stop):

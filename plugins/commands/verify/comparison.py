@@ -121,6 +121,13 @@ def _prepare(
             f"{config.optimizer.name} is inexact by its own word. It rounds on purpose, except in "
             "fp64, so only there can the updates agree."
         )
+    if config.rollouts is not None:
+        sampled = (
+            "Sampling is not compared in bf16"
+            if precision == "bf16"
+            else "The model's own sampler answers made-up prompts"
+        )
+        notes.append(f"{sampled}. The steps train on made-up answers, and no reward is called.")
     if config.phases:
         notes.append("The batch is that of the first phase.")
     changes = optimizer | unscheduled | how | {"parameter_groups": groups, "total_steps": STEPS}

@@ -11,7 +11,10 @@ from lightron_core.api.learning import SIDE, Objective
 
 
 def awkward_row(config: Config, objective: Objective, vocab: int, number: int) -> dict[str, Any]:
-    """Rows of uneven length with documents of any length, of which some have no target."""
+    """Rows of uneven length with documents of any length, of which some have no target.
+
+    In four rows after another, the tokens before a document's first target are the same.
+    """
     rng = random.Random(f"{config.training.seed} {number}")
     limit = config.training.seq_length
     per_example = objective.documents_per_example
@@ -28,11 +31,14 @@ def awkward_row(config: Config, objective: Objective, vocab: int, number: int) -
         if not packed and len(sizes) == per_example:
             break
     targets: list[int] = []
+    ids: list[int] = []
     for size in sizes:
         masked = rng.choice([0, rng.randint(0, size)]) if number % 3 else 0
         targets += [NO_TARGET] * masked + [rng.randrange(vocab) for _ in range(size - masked)]
+        shared = random.Random(f"{config.training.seed} prompt {number // 4}")
+        ids += [(shared if n < masked else rng).randrange(vocab) for n in range(size)]
     row = {
-        "input_ids": np.array([rng.randrange(vocab) for _ in targets]),
+        "input_ids": np.array(ids),
         "targets": np.array(targets),
         "positions": np.concatenate([np.arange(size) for size in sizes]),
     }

@@ -14,7 +14,9 @@ from torch import Tensor
 from lightron_core import Config
 from lightron_core.api import event
 from lightron_core.api.parallel import Box, Entry, Step
+from lightron_core.api.sampling import rollouts_of
 from lightron_core.api.tools import ModelOptions, RankData, RankModels, World, fault_of_state
+from lightron_plugins.commands.verify.answers import Answers
 from lightron_plugins.commands.verify.finite_differences import FiniteDifferences
 from lightron_plugins.commands.verify.rows import awkward_row
 
@@ -80,11 +82,16 @@ class Trajectory:
     def __init__(self, world: World, config: Config, trial: Trial) -> None:
         models = RankModels(world, config, trial.teacher)
         self.trainer, self._config = models.trainer, config
-        self._data = RankData(world, config, models) if trial.real_data else None
+        rollouts = rollouts_of(config)
+        self._data = RankData(world, config, models) if trial.real_data and not rollouts else None
         self._vocab = models.source.vocab_size
         self._numbers = {entry: number for number, entry in enumerate(self.trainer.ctx.ledger)}
         self._band = 2 * len(self._numbers) + 5  # each stage has its own range of `order`
         models.start_afresh()
+        # In bf16, rounding alone makes two layouts draw other tokens.
+        self._answers = None
+        if rollouts and not trial.by_length:
+            self._answers = Answers(world, self.trainer, self._vocab, rollouts.options)
         world.gather(None)
         world.watchdog.watch_steps(self.trainer.ctx.activity)
 
@@ -101,7 +108,7 @@ class Trajectory:
         size = self._config.training.global_batch_size
         return self.trainer.forward_backward(number, self.rows(number), size)
 
-    def run(self, observe: Observer) -> None:
+    def run(self, observe: Observer, is_record: bool = False) -> None:
         """Show `observe` everything that must agree."""
         trainer, numbers, band = self.trainer, self._numbers, self._band
         scalar = partial(torch.tensor, dtype=torch.float64)
@@ -125,6 +132,10 @@ class Trajectory:
             observe(start + numbers[entry], LAST_WEIGHTS, entry, entry.tensor)
         _, totals = trainer.evaluate(STEPS + 1, self.rows(STEPS + 1))
         observe(start + band, "loss of an evaluation", None, scalar(totals.loss))
+        if self._answers:  # a stack's sampler is held to one process's training pass
+            ids, logprobs = self._answers.sample(by_trainer=is_record)
+            observe(start + band + 1, "sampled tokens", None, ids)
+            observe(start + band + 2, "sampler's log-probabilities", None, logprobs)
 
     @event(trylast=True)  # after whatever a plugin does to them
     def before_update(self, step: Step) -> None:
@@ -153,7 +164,7 @@ def record(world: World, config: Config, trial: Trial) -> Recording:
         trial.save((stage, name), tensor)
         scales[stage, name] = scale
 
-    trajectory.run(keep)
+    trajectory.run(keep, is_record=True)
     if config.training.precision != "fp64" or trajectory.trainer.stack.inexact:
         return Recording(scales, None)
     check = FiniteDifferences(trajectory.trainer, partial(trajectory.passes, STEPS + 1))

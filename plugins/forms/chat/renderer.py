@@ -1,10 +1,10 @@
 """Renders many conversations, on all cores and within limits of time and memory."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from lightron_core.api import LightronError, error_at
 from lightron_plugins.forms.chat.quirks import TemplateQuirks, find_quirks
@@ -14,6 +14,7 @@ from lightron_plugins.forms.chat.workers import MEMORY_LIMIT, Overrun, map_in_pr
 from lightron_plugins.forms.examples import Conversation
 from lightron_plugins.forms.messages import Part, Turn
 
+T = TypeVar("T")
 SECONDS, SECONDS_A_TURN = 10.0, 0.05
 _OVERRUN = (
     f"the chat template does not end within {SECONDS:g} s, plus {SECONDS_A_TURN:g} s a turn, and "
@@ -51,18 +52,39 @@ class ChatRenderer:
 
     def render(self, conversations: Sequence[tuple[str, Conversation]]) -> list[Rendered]:
         """Each conversation comes with its place, for errors."""
-        quirks, done = self.quirks, []
+        quirks = self.quirks
 
         def render_one(conversation: Conversation) -> Rendered:
-            self._template.check_arguments(conversation.arguments)
-            setting = TemplateInputs(
-                conversation.tools, {**self._arguments, **conversation.arguments}
-            )
+            setting = self._inputs(conversation)
             turns = self._without_own_ends(conversation.turns)
             rendered = render_turns(self._template, quirks, turns, setting)
             is_plain = all(set(turn.message) == {"role", "content"} for turn in turns)
             rendered.revised |= not is_plain or turns != conversation.turns or quirks.text_as_parts
             return rendered
+
+        return self._each(render_one, conversations)
+
+    def render_prompts(self, conversations: Sequence[tuple[str, Conversation]]) -> list[str]:
+        """Each ends in the generation prompt."""
+        quirks = self.quirks
+
+        def render_one(conversation: Conversation) -> str:
+            turns = self._without_own_ends(conversation.turns)
+            messages = [quirks.adapt(turn.message) for turn in turns]
+            return self._template.render(messages, self._inputs(conversation), prompts=True)
+
+        return self._each(render_one, conversations)
+
+    def _inputs(self, conversation: Conversation) -> TemplateInputs:
+        self._template.check_arguments(conversation.arguments)
+        return TemplateInputs(conversation.tools, {**self._arguments, **conversation.arguments})
+
+    def _each(
+        self,
+        render_one: Callable[[Conversation], T],
+        conversations: Sequence[tuple[str, Conversation]],
+    ) -> list[T]:
+        done: list[T] = []
 
         def seconds(conversation: Conversation) -> float:
             return SECONDS + SECONDS_A_TURN * len(conversation.turns)

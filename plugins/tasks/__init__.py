@@ -1,0 +1,1 @@
+"""The bundled tasks: rollouts to learn from, and those that an evaluation measures."""
