@@ -38,6 +38,7 @@ docs: $(DEV)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/race.py
+	$(BIN)/python benchmarks/rl.py
 	$(BIN)/python benchmarks/slow_link.py
 
 gpu-check: $(DEV)
