@@ -72,6 +72,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
             optimizer.set_up(ctx)
             self.optimizer = OptimizerState(ctx, optimizer, config.training)
         self._pending: list[Step] = []
+        self._is_sampling = False
 
         mesh = ctx.mesh
         self._sums = UnclaimedSums(ctx, overlaps=not stack.may_edit_gradients)
@@ -154,9 +155,12 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         # A compiled layer has no place for states, and would be compiled again for each form.
         with self._rounding_once(), torch.compiler.set_stance("force_eager"):
             self.stack.events.before_sampling(ctx=self.ctx, reserved_bytes=reserved_bytes)
+            self.model.train(False)
+            self._is_sampling = True
             try:
                 yield
             finally:
+                self._is_sampling = False
                 self.stack.events.after_sampling(ctx=self.ctx)
                 self.ctx.activity.awaits_device = False
 
@@ -206,7 +210,8 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         ctx = self.ctx
         ctx.activity.awaits_device = ctx.device.type == "cuda"
         self.stack.events.before_passes(ctx=ctx, step=step)
-        self.model.train(step.training)
+        if not self._is_sampling:  # it walks all modules, which a pass of one token would notice
+            self.model.train(step.training)
         if step.training:
             self._sums.prepare()
         with self._rounding_once():

@@ -75,4 +75,6 @@ def activate(name: str, x: Tensor, times: Tensor | None = None) -> Tensor:
         return ACTIVATIONS[name].function(x)
     if torch.compiler.is_compiling():
         return ACTIVATIONS[name].function(x) * times
+    if not torch.is_grad_enabled():
+        return GATING.on(x, name)[0](name, x, times)
     return _Gated.apply(x, times, name)

@@ -50,6 +50,16 @@ def _exercise_products(matmul_for: Any, random: Any) -> list[Tensor]:
 PRODUCTS = Operation("linear layers", lambda x, weight: torch.matmul, [], _exercise_products)
 
 
+THIN_PRODUCT = Operation(
+    "few tokens",
+    F.linear,
+    [],
+    lambda multiply, random: [multiply(random(1, n, 72), random(192, 72)) for n in (1, 24)],
+)
+FEW_TOKENS = 96
+"""Up to here, as in sampling, a product is bound by reading its matrix."""
+
+
 def add_product(
     total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype, scale: float = 1
 ) -> Tensor:
@@ -117,7 +127,7 @@ class Linear(nn.Module):
         self.adds_bias = True
         self.backlog = Backlog()
         self.matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul
-        self.operations: list[tuple[Any, ...]] = [(PRODUCTS,), (ACCUMULATION,)]
+        self.operations: list[tuple[Any, ...]] = [(PRODUCTS,), (THIN_PRODUCT,), (ACCUMULATION,)]
         self.graph_product: Callable[[Linear, Tensor], Tensor] = _by_autograd
 
     def forward(self, x: Tensor) -> Tensor:
@@ -127,6 +137,9 @@ class Linear(nn.Module):
     @opaque(like=lambda self, x: x.new_empty(*x.shape[:-1], self.weight.shape[0]))
     def multiply(self, x: Tensor) -> Tensor:
         """The product with its weight, without the bias."""
+        is_plain = self.matmul is torch.matmul and not torch.is_grad_enabled()
+        if is_plain and x.numel() <= FEW_TOKENS * x.shape[-1]:
+            return THIN_PRODUCT.on(x)(x, rounded(self.weight, x.dtype))
         if bypasses_autograd(self.weight):
             return _Linear.apply(x, self.weight, self)
         return _by_autograd(self, x)

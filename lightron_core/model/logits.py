@@ -21,7 +21,7 @@ from lightron_core.engine.layout import even_share
 from lightron_core.engine.rounding import rounded
 from lightron_core.model.embedding import localise
 from lightron_core.model.head import DeferredCrossEntropy, Head, piece_size
-from lightron_core.model.linear import add_product, bypasses_autograd
+from lightron_core.model.linear import FEW_TOKENS, THIN_PRODUCT, add_product, bypasses_autograd
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.prediction import ABSENT, FrozenLogits, Vocabulary
 
@@ -71,8 +71,10 @@ class _InPieces(torch.autograd.Function):
         return x_gradient, weight_gradient, None, None, None
 
 
-def _logits(x: Tensor, matrix: Tensor, head: Head) -> tuple[Tensor, Tensor | None]:
-    logits = x @ matrix.T
+def _logits(
+    x: Tensor, matrix: Tensor, head: Head, is_thin: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    logits = THIN_PRODUCT.on(x)(x, matrix) if is_thin else x @ matrix.T
     cap_derivative = head.apply_cap(logits)
     logits = logits.to(at_least_fp32(x.dtype))
     if head.real_vocab:
@@ -221,7 +223,7 @@ class HeadLogits:
 
     def own_slice(self) -> tuple[Tensor, int]:
         def read(x: Tensor, weight: Tensor, _: Tensor) -> Tensor:
-            return _logits(x, rounded(weight, x.dtype), self.head)[0]
+            return _logits(x, rounded(weight, x.dtype), self.head, len(x) <= FEW_TOKENS)[0]
 
         return self._read(read), self.head.vocab_start
 

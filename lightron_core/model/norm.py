@@ -11,15 +11,21 @@ from lightron_core.model.precision import at_least_fp32
 from lightron_core.parameters import Init, declare
 
 
+def _normalised(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """With the factor of each token."""
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=weight.dtype)
+    scale = (norm.square() / x.shape[-1] + eps).rsqrt()
+    return (x * scale).mul_(weight).to(x.dtype), scale
+
+
 class _RmsNorm(torch.autograd.Function):
     """For the CPU, where torch has no fused kernel: half the passes, and only the input saved."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=weight.dtype)
-        scale = (norm.square() / x.shape[-1] + eps).rsqrt()
+        y, scale = _normalised(x, weight, eps)
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight).to(x.dtype)
+        return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
@@ -52,5 +58,7 @@ class RmsNorm(nn.Module):
             squares = self.sum(x.to(weight.dtype).square().sum(-1, keepdim=True))
             return (x * (squares / self.width + self.eps).rsqrt() * weight).to(x.dtype)
         if x.is_cpu and not torch.compiler.is_compiling():
+            if not torch.is_grad_enabled():
+                return _normalised(x, weight, self.eps)[0]
             return _RmsNorm.apply(x, weight, self.eps)
         return F.rms_norm(x, weight.shape, weight.to(x.dtype), self.eps)

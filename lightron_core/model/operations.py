@@ -20,6 +20,8 @@ Channel i pairs with i + d / 2. `cos` and `sin` are [rows, length, 1, d / 2].
 """
 products = linear.PRODUCTS
 """From (x, weight) to the `matmul` for the three products of that linear layer."""
+thin_product = linear.THIN_PRODUCT
+"""(x, weight) to `x @ weight.T`, for the few tokens of a pass in sampling."""
 accumulation = linear.ACCUMULATION
 """(total in fp32, left, right, scale) to `total` with `scale * left @ right` added in place."""
 logits = head.LOGITS

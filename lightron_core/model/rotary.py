@@ -88,4 +88,6 @@ def rotate(x: Tensor, phases: Phases | None) -> Tensor:
         return torch.cat([rotate(x[..., :width], phases), x[..., width:]], dim=-1)
     if torch.compiler.is_compiling():
         return turn_as_formula(x, *phases, 1)
+    if not torch.is_grad_enabled():
+        return ROTATION.on(x)(x, *phases, 1)
     return _Rotate.apply(x, *phases)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightron_core.api.kernels import Kernel, KernelSet, Operation, operations
@@ -15,10 +16,11 @@ from lightron_plugins.kernels.torch_private import onednn_linear
 _TOKENS = 512
 _NARROWEST = 128
 _WORDS = 1024  # in a block of the head
+_OUTPUTS = 32  # in a block of a matrix that meets few tokens
 
 
 class CpuMatmuls(KernelSet):
-    """The head's logits in blocks that stay in the cache, and oneDNN's products on AMD CPUs."""
+    """Products in blocks that stay in the cache, and oneDNN's on AMD CPUs."""
 
     priority = -1
 
@@ -26,6 +28,7 @@ class CpuMatmuls(KernelSet):
         kernel = partial(Kernel, serves_cpu=True, needs_compiler=False)
         any_dtype = torch.bfloat16, torch.float32, torch.float64
         yield operations.logits, kernel("blocks", _load_blocks, dtypes=any_dtype)
+        yield operations.thin_product, kernel("blocks", _load_thin, dtypes=(torch.float32,))
         yield operations.products, kernel("oneDNN", _load_onednn, dtypes=(torch.float32,))
 
 
@@ -37,6 +40,21 @@ def _in_blocks(logits: Tensor, x: Tensor, matrix: Tensor) -> Tensor:
     for out, block in zip(logits.split(_WORDS, 1), matrix.split(_WORDS), strict=True):
         torch.mm(x, block.T, out=out)
     return logits
+
+
+def _load_thin(device: torch.device) -> Any:
+    return _thin_in_blocks if device.type == "cpu" else None
+
+
+def _thin_in_blocks(x: Tensor, weight: Tensor) -> Tensor:
+    """Each thread takes whole blocks of the matrix, and multiplies one while it is in the cache."""
+    outputs, inputs = weight.shape
+    count, rest = divmod(outputs, _OUTPUTS)
+    if rest or not (count and x.numel() and weight.is_contiguous()):
+        return F.linear(x, weight)
+    blocks = weight.as_strided((count, inputs, _OUTPUTS), (inputs * _OUTPUTS, 1, inputs))
+    products = torch.bmm(x.reshape(1, -1, inputs).expand(count, -1, -1), blocks)
+    return products.transpose(0, 1).reshape(*x.shape[:-1], outputs)
 
 
 def _load_onednn(device: torch.device) -> Any:

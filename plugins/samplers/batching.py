@@ -26,7 +26,8 @@ from lightron_core.api.family import (
 )
 from lightron_core.api.sampling import Answer, Query
 
-_ROUND_SLOTS, _ROUND_COLUMNS = 8, 32
+_ROUND_SLOTS = 8
+_ROUND_COLUMNS = {"cpu": 8, "cuda": 256}
 
 
 @dataclass(eq=False)
@@ -149,7 +150,8 @@ class Batcher:
         ids, positions = np.zeros(slots, np.int64), np.zeros(slots, np.int64)
         ids[:count] = [draft.answer.ids[-1] for draft in drafts]
         positions[:count] = [draft.length - 1 for draft in drafts]
-        reach = int(positions.max() // _ROUND_COLUMNS + 1) * _ROUND_COLUMNS
+        unit = _ROUND_COLUMNS[self._device.type]
+        reach = int(positions.max() // unit + 1) * unit
         sampling = TokenPass(self._states, to_device(torch.tensor(positions), self._device), reach)
         positions[count:] = PADDING
         row = {"input_ids": ids, "positions": positions, "targets": np.zeros_like(ids)}

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightron_core.api.family import at_least_fp32, to_device
 from lightron_core.api.sampling import SamplingOptions
 
 _BLOCK = 256
+_CACHED = 1 << 18  # numbers
 
 
 def draw(
@@ -31,18 +31,32 @@ def draw(
     The result is on the host, in fp64.
     """
     logits = logits.to(at_least_fp32(logits.dtype))
-    if options.temperature not in (0, 1):
-        logits = logits / options.temperature
-    logprobs = logits.log_softmax(1)
-    probabilities = logprobs.exp()
-    entropies = -torch.linalg.vecdot(probabilities, logprobs.clamp(min=-1e4))
+    temperature = options.temperature or 1
+    probabilities = logits.new_empty(len(logits), math.ceil(logits.shape[1] / _BLOCK) * _BLOCK)
+    # A CPU makes all its passes over a few rows while they are in its cache.
+    height = max(1, _CACHED // logits.shape[1]) if logits.is_cpu else len(logits)
+    parts = zip(logits.split(height), probabilities.split(height), strict=True)
+    normalisers, entropies = torch.cat([_softmax(*part, temperature) for part in parts]).unbind(1)
     index = to_device(torch.tensor(rows), logits.device)
     if options.temperature:
         tokens = _by_gumbel_max(_cut(probabilities, options), index, seeds, positions)
+        tokens = tokens.clamp(max=logits.shape[1] - 1)  # for logits that are not finite
     else:
         tokens = logits.argmax(1)[index]
-    columns = tokens, logprobs[index, tokens], entropies[index]
+    columns = tokens, logits[index, tokens] / temperature - normalisers[index], entropies[index]
     return torch.stack([column.double() for column in columns], 1).cpu()
+
+
+def _softmax(logits: Tensor, out: Tensor, temperature: float) -> Tensor:
+    """Fills `out`, which is padded to whole blocks. Returns [rows, (log-sum-exp, entropy)]."""
+    vocab, peaks = logits.shape[1], logits.amax(1, keepdim=True)
+    # A CPU is slow on subnormal numbers, and no draw ever meets a token this unlikely.
+    shifted = (logits - peaks).div_(temperature).clamp_(min=-60)
+    out[:, vocab:] = 0
+    odds = torch.exp(shifted, out=out[:, :vocab])
+    totals = odds.sum(1, keepdim=True)
+    entropies = totals.log() - shifted.mul_(odds.div_(totals)).sum(1, keepdim=True)
+    return torch.cat([peaks / temperature + totals.log(), entropies], 1)
 
 
 def _cut(probabilities: Tensor, options: SamplingOptions) -> Tensor:
@@ -60,14 +74,11 @@ def _cut(probabilities: Tensor, options: SamplingOptions) -> Tensor:
 def _by_gumbel_max(
     probabilities: Tensor, rows: Tensor, seeds: Sequence[int], positions: Sequence[int]
 ) -> Tensor:
-    vocab = probabilities.shape[1]
-    if missing := -vocab % _BLOCK:
-        probabilities = F.pad(probabilities, (0, missing))
     blocks = probabilities.unflatten(1, (-1, _BLOCK))
     noise = to_device(_gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1]), rows.device)
     block = (blocks.sum(2)[rows].log() + noise[:, _BLOCK:]).argmax(1)
     within = (blocks[rows, block].log() + noise[:, :_BLOCK]).argmax(1)
-    return (block * _BLOCK + within).clamp(max=vocab - 1)
+    return block * _BLOCK + within
 
 
 def _gumbel_noise(seeds: Sequence[int], positions: Sequence[int], count: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +21,14 @@ def attend_and_keep(
     new = [k] if v is k else [k, v]
     stored = [sampling.states.by_token((owner, n), x, mask.window) for n, x in enumerate(new)]
     for tokens, kept in zip(new, stored, strict=True):
-        _keep(tokens[0], kept, sampling)
+        if isinstance(sampling, PromptPass):
+            _keep_prompts(tokens[0], kept, sampling)
+        else:
+            where = mask.queries.remember(("where", kept.shape), partial(_where, kept, sampling))
+            kept[: where.shape[0]].scatter_(2, where, tokens[0, : where.shape[0], :, None])
     if isinstance(sampling, PromptPass) or not q.numel():  # a rank may have no heads
         return attend(q, k, v, mask)
-    slots = len(sampling.positions)
+    slots = sampling.positions.shape[0]
     keys, values = (each[:slots, :, : sampling.reach] for each in (stored[0], stored[-1]))
     # The query heads of one KV head stand where SDPA has the tokens.
     queries = q[0, :slots].unflatten(1, (k.shape[2], -1))
@@ -36,15 +41,15 @@ def attend_and_keep(
     return sampling.padded(out.flatten(1, 2), q)
 
 
-def _keep(tokens: Tensor, kept: Tensor, sampling: SamplingPass) -> None:
+def _where(kept: Tensor, sampling: TokenPass) -> Tensor:
+    """[slots, heads, 1, width]: the column of each slot's new token."""
+    _, heads, columns, width = kept.shape
+    return (sampling.positions % columns).view(-1, 1, 1, 1).expand(-1, heads, 1, width)
+
+
+def _keep_prompts(tokens: Tensor, kept: Tensor, sampling: PromptPass) -> None:
     """`tokens` are [length, heads, width]."""
     columns = kept.shape[2]
-    if isinstance(sampling, TokenPass):
-        slots = len(sampling.positions)
-        latest = tokens[:slots].unsqueeze(2)
-        where = (sampling.positions % columns).view(-1, 1, 1, 1).expand_as(latest)
-        kept[:slots].scatter_(2, where, latest)
-        return
     for prompt in sampling.prompts:
         own = tokens[prompt.columns]
         latest = own[-columns:].roll(len(own) % columns if len(own) > columns else 0, 0)
