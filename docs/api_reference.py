@@ -27,6 +27,7 @@ READERS = {
     "lightron_core.api.learning": "For an objective or optimizer",
     "lightron_core.api.data": "For a source or form",
     "lightron_core.api.kernels": "For a kernel",
+    "lightron_core.api.sampling": "For a sampler or task",
     "lightron_core.api.commands": "For a command",
     "lightron_core.api.tools": "For a reporter, or a command's work",
     "lightron_core.testing": "For tests",

@@ -1,5 +1,6 @@
 """Writes the pages and the schema that follow from the code. `make docs` runs it."""
 
+import inspect
 import json
 import tempfile
 from pathlib import Path
@@ -20,6 +21,8 @@ from lightron_core.loading.source import resolve_model
 from lightron_core.run.preflight import dry_run
 from lightron_core.testing import tiny_config
 from lightron_plugins.commands.plan.machines import Machine
+from lightron_plugins.tasks.bundled_rewards import BUNDLED
+from lightron_plugins.tasks.options import OverlongPenalty, RolloutOptions
 
 INTRODUCTION = f"""\
 # Configuration
@@ -52,20 +55,29 @@ SECTIONS = {
     "`training`": training.TrainingOptions,
     "`training.parameter_groups`": training.ParameterGroup,
     "`phases`": training.Phase,
+    "`rollouts`": RolloutOptions,
+    "`rollouts.overlong_penalty`": OverlongPenalty,
     "`checkpoint`": schema.CheckpointOptions,
     "`logging`": schema.LoggingOptions,
     "`logging.wandb`": schema.WandbOptions,
 }
 
 
-TITLES = {"plugin": "Plugins", "objective": "Objectives", "optimizer": "Optimizers"}
+IN_FULL = {
+    "Plugins": KINDS["plugin"].bundled(),
+    "Objectives": KINDS["objective"].bundled(),
+    "Optimizers": KINDS["optimizer"].bundled(),
+    "Rewards": BUNDLED,
+    "Samplers": KINDS["sampler"].bundled(),
+    "Tasks": {n: each for n, each in KINDS["task"].bundled().items() if "evaluate" in vars(each)},
+}
 BRIEFLY = {"source": "Sources", "form": "Forms", "kernel": "Kernel sets", "reporter": "Reporters"}
 
 
 def default_of(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    value = field.default
+    value = getattr(field.default, "pattern", field.default)
     if isinstance(value, BaseModel):  # a choice shows its name, and a section is empty
         value = getattr(value, "name", {})
     elif isinstance(value, list):
@@ -94,10 +106,14 @@ def brief_row(name: str, component: type[Component]) -> str:
 
 def reference() -> str:
     parts = [INTRODUCTION, *(f"## {title}\n\n{table(each)}" for title, each in SECTIONS.items())]
-    for kind, title in TITLES.items():
+    for title, components in IN_FULL.items():
         parts.append(f"## {title}\n")
-        for name, each in KINDS[kind].bundled().items():
-            parts.append(f"### `{name}`\n\n{each.__doc__}\n\n{table(each.options_model)}")
+        first_with: dict[type[Options], str] = {}
+        for name, each in components.items():
+            first = first_with.setdefault(options := each.options_model, name)
+            is_new = first == name or not options.model_fields
+            keys = table(options) if is_new else f"Its options are those of `{first}`.\n"
+            parts.append(f"### `{name}`\n\n{inspect.getdoc(each)}\n\n{keys}")
     for kind, title in BRIEFLY.items():
         rows = (brief_row(name, each) for name, each in KINDS[kind].bundled().items())
         parts.append(f"## {title}\n\n| name | is | options |\n| --- | --- | --- |\n{''.join(rows)}")
@@ -114,9 +130,8 @@ def choice_schema(kind: str) -> dict[str, Any]:
     return {"anyOf": [{"type": "string", "examples": [*options]}, item]}
 
 
-CHOICES = {"source": "source", "form": "form"} | dict.fromkeys(
-    ["reporters", "default_reporters"], "reporter"
-)
+CHOICES = {"source": "source", "form": "form", "tasks": "task", "sampler": "sampler"}
+CHOICES |= dict.fromkeys(["reporters", "default_reporters"], "reporter")
 
 
 def name_choices(value: dict[str, Any], kind: str) -> None:

@@ -17,6 +17,7 @@ from lightron_core import (
     Role,
     hookimpl,
 )
+from lightron_core.api import event
 
 VICTIM = "model.layers.1.self_attn.o_proj.weight"
 
@@ -302,3 +303,15 @@ class BlindSequenceSplit(Plugin):
     @hookimpl
     def build_mesh(self, layout):
         layout.add_axis(self, "sequence", 2)
+
+
+class SkewedSampling(Plugin):
+    """It changes a weight while the model samples, and only then."""
+
+    @event
+    def before_sampling(self, ctx):
+        ctx.ledger["model.norm.weight"].tensor.data *= 2
+
+    @event
+    def after_sampling(self, ctx):
+        ctx.ledger["model.norm.weight"].tensor.data /= 2

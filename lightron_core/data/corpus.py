@@ -100,6 +100,8 @@ class Corpus:
 
     def resume(self, manifest: dict[str, Any]) -> None:
         """Go on from a checkpoint that was accepted. A stream may have been mended since."""
+        if not self._trains:
+            return
         stored, step = manifest["identity"], manifest["step"]
         sections = [(stored["dataset"], self.facts.identity)] + [
             (each["dataset"], self.facts.phases[start]["dataset"])

@@ -10,6 +10,8 @@ from torch import Tensor
 from lightron_core.api import Options
 from lightron_core.api.learning import SIDE, Objective, Prediction, Terms
 
+_TIE = 1e-6  # a smaller margin is rounding, as between two equal answers
+
 
 class RewardModelOptions(Options):
     centring_weight: NonNegativeFloat = 0.0
@@ -39,6 +41,6 @@ class RewardModel(Objective):
         margins = chosen - rejected
         weight = self.options.centring_weight
         auxiliary = weight * over_pairs((chosen + rejected).square()) if weight else None
-        sums = over_pairs(margins), over_pairs((margins > 0).to(margins.dtype))
+        sums = over_pairs(margins), over_pairs((margins > _TIE).to(margins.dtype))
         metrics = dict(zip(self.metrics, sums, strict=True))
         return Terms(over_pairs(-F.logsigmoid(margins)), auxiliary, metrics)

@@ -61,8 +61,12 @@ def draw_objective(rng):
                 "policy-gradient": {
                     "clip": rng.choice([0.01, 10]),
                     "kl_weight": rng.choice([0, 0.1]),
+                    "variant": rng.choice(["ppo", "gspo", "cispo"]),
+                    "temperature": rng.choice([None, 0.3]),
                 }
             },
+            {"kto": {"beta": rng.choice([0.1, 2]), "desirable_weight": rng.choice([0, 1])}},
+            {"reward-model": {"centring_weight": rng.choice([0, 0.1])}},
             {
                 "distill": {
                     "divergence": rng.choice(["forward", "reverse"]),
@@ -162,7 +166,7 @@ def draw_config(folder, seed, vocab=None):
     bias = {"router_bias_rate": rng.choice([0, 0.05])} if "num_experts" in model else {}
     changes, plugins = draw_model_changes(rng), draw_plugins(rng, sizes, family in LLAMA_LIKE)
     objective = draw_objective(rng)
-    if "dpo" in objective:  # a pair of the data has up to 22 tokens
+    if "dpo" in objective or "reward-model" in objective:  # a pair has up to 22 tokens
         training["seq_length"] += 22
     if "distill" in objective:
         sizes = {

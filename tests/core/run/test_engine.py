@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from helpers import TORCHRUN, load_reference, run, stack, stored, write_config
 
 import lightron_core
@@ -63,6 +64,44 @@ def test_two_calls_add_their_gradients(tmp_path):
     assert norms[1] == pytest.approx(2 * norms[0], rel=1e-12)
 
 
+def with_own_loss(world, config):
+    def loss(logprobs):  # no sum over examples, so no rank could compute a share of it
+        return torch.stack([each.mean() for each in logprobs]).logsumexp(0)
+
+    with Engine(config, world) as engine:
+        before = dict(engine.weights())
+        return engine.forward_backward(EXAMPLES, loss) | engine.update(lr=0.5), before
+
+
+def test_a_loss_of_ones_own_has_the_gradient_that_autograd_gives(tmp_path):
+    config = tiny_config(tmp_path, stack("cp-ring 2, pp 2"), "llama")
+    found, weights = run_ranks(with_own_loss, 4, config)[0]
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config.model.config))
+    model.load_state_dict(weights)
+    means = [
+        -model(ids, labels=torch.tensor([each["labels"]]) if "labels" in each else ids).loss
+        for each in EXAMPLES
+        for ids in [torch.tensor([each["input_ids"]])]
+    ]
+    (loss := torch.stack(means).logsumexp(0)).backward()
+    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
+    assert (found["loss"], found["grad_norm"], found["lr"]) == pytest.approx(
+        (loss.item(), norm.item(), 0.5), rel=1e-4
+    )
+
+
+def test_logprobs_go_back_in_as_old_ones_and_a_rate_of_0_changes_nothing(tmp_path):
+    config = without_data(tmp_path).changed(objective={"policy-gradient": {"temperature": 2}})
+    with Engine(config) as engine:
+        pairs = zip(EXAMPLES, engine.logprobs(EXAMPLES, like_ids=True), strict=True)
+        examples = [each | {"old_logprobs": old, "advantage": 1} for each, old in pairs]
+        gaps = []
+        for rate in (0, 0.01, 0):
+            gaps.append(engine.forward_backward(examples)["logprob_gap"])
+            engine.update(lr=rate)
+    assert gaps[0] == gaps[1] < 1e-6 and gaps[2] > 1e-2
+
+
 def test_it_leaves_the_process_as_it_found_it_and_resumes(tmp_path):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
@@ -84,6 +123,7 @@ def test_it_leaves_the_process_as_it_found_it_and_resumes(tmp_path):
         (lambda engine: engine.logprobs([{"input_ids": [1, 99]}]), r"examples\[0\].*99"),
         (lambda engine: engine.logprobs([{"input_ids": [1] * 25}]), "it has 25 tokens"),
         (lambda engine: engine.train_step(), "needs its `name`"),
+        (lambda engine: engine.forward_backward(EXAMPLES, lambda own: 1.0), "must return one"),
     ],
 )
 def test_a_mistake_raises_and_the_engine_goes_on(tmp_path, call, cause):

@@ -40,6 +40,7 @@ def test_a_base_model_stops_at_the_end_of_the_turn_it_has_learned(lightron, tmp_
     hot = "generate", run, "?", "--temperature", 50, "--max-new-tokens", 9
     first, again, other = (lightron(*hot, "--seed", seed) for seed in (1, 1, 2))
     assert "yes\n" != first == again != other
+    assert lightron(*hot, "--seed", 1, "--plugins", "[tp, fsdp2: {size: 2}]", "--ranks", 4) == first
 
 
 def test_a_system_prompt_comes_before_the_question(lightron, tmp_path):

@@ -43,10 +43,11 @@ def choice(name, models):
         "dpo": {"dpo": {"beta": 0.5, "sft_weight": 0.1}},
         "distill": {"distill": {"teacher": str(models[1]), "temperature": 2, "hard_weight": 0.3}},
         "policy-gradient": {"policy-gradient": {"kl_weight": 0.1}},
+        "kto": {"kto": {"beta": 0.5, "undesirable_weight": 2, "reference_point": 0.1}},
     }[name]
 
 
-NAMES = ["next-token", "dpo", "distill", "policy-gradient"]
+NAMES = ["next-token", "dpo", "distill", "policy-gradient", "kto"]
 
 
 def logits_of(model, ids):
@@ -141,13 +142,40 @@ def test_the_clipped_surrogate(tmp_path, models, old):
     assert gains_nothing.any() == bool(old)
 
 
+@pytest.mark.parametrize("variant", ["ppo", "gspo", "cispo"])
+@pytest.mark.parametrize("advantage", [1, -1])
+def test_variants_of_the_surrogate_at_a_temperature(tmp_path, models, variant, advantage):
+    old = [0, -3, -4, -5, -6, -7]
+    options = {"variant": variant, "clip": 0.1, "clip_high": 0.5, "temperature": 0.7}
+    example = {"input_ids": IDS, "advantage": advantage, "old_logprobs": old}
+    figures, model = after_one_update(tmp_path, models, {"policy-gradient": options}, example)
+    own = -F.cross_entropy(logits_of(model, IDS) / 0.7, torch.tensor(IDS[1:]), reduction="none")
+    log_ratio = own - torch.tensor(old[1:])
+    ratio = (log_ratio.mean() if variant == "gspo" else log_ratio).exp()
+    gains = torch.minimum(ratio * advantage, ratio.clamp(0.9, 1.5) * advantage)
+    if variant == "cispo":
+        gains = ratio.detach().clamp(max=1.5) * advantage * own
+    assert_agrees(figures, model, -gains.mean())
+    assert figures["logprob_gap"] == pytest.approx(log_ratio.abs().mean().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize("label", [True, False])
+def test_kto(tmp_path, models, label):
+    example = {"input_ids": IDS, "labels": [-100, -100, *IDS[2:]], "label": label}
+    figures, model = after_one_update(tmp_path, models, choice("kto", models), example)
+    gain = (logprobs_of(model, IDS) - logprobs_of(load_reference(models[0]), IDS))[1:].sum()
+    reward = 0.5 * (gain - 0.1)
+    assert_agrees(figures, model, 1 - reward.sigmoid() if label else 2 * reward.sigmoid())
+    assert figures["reward_accuracy"] == 1
+
+
 STACKS = [
     "tp: {size: 2, sequence_parallel: true}, cp-ring 2, ep 2",
     "lora, recompute, pp: {size: 2, schedule: zero-bubble}, fsdp2 2",
 ]
 
 
-@pytest.mark.parametrize(("name", "text"), quick_only(product(NAMES, STACKS), 0, 2, 4, 7))
+@pytest.mark.parametrize(("name", "text"), quick_only(product(NAMES, STACKS), 0, 2, 4, 7, 8))
 def test_it_equals_one_process(tmp_path, models, name, text):
     assert_equal_to_one_process(tiny_config(tmp_path, stack(text), objective=choice(name, models)))
 
