@@ -14,6 +14,7 @@ from lightron_plugins.kernels.torch_private import onednn_linear
 
 # oneDNN keeps 1 MiB of code for each shape that it meets, so it gets only round numbers of tokens.
 _TOKENS = 512
+_FEW_TOKENS = 8
 _NARROWEST = 128
 _WORDS = 1024  # in a block of the head
 _OUTPUTS = 32  # in a block of a matrix that meets few tokens
@@ -28,6 +29,7 @@ class CpuMatmuls(KernelSet):
         kernel = partial(Kernel, serves_cpu=True, needs_compiler=False)
         any_dtype = torch.bfloat16, torch.float32, torch.float64
         yield operations.logits, kernel("blocks", _load_blocks, dtypes=any_dtype)
+        yield operations.thin_product, kernel("oneDNN", _load_thin_onednn, dtypes=(torch.float32,))
         yield operations.thin_product, kernel("blocks", _load_thin, dtypes=(torch.float32,))
         yield operations.products, kernel("oneDNN", _load_onednn, dtypes=(torch.float32,))
 
@@ -55,6 +57,18 @@ def _thin_in_blocks(x: Tensor, weight: Tensor) -> Tensor:
     blocks = weight.as_strided((count, inputs, _OUTPUTS), (inputs * _OUTPUTS, 1, inputs))
     products = torch.bmm(x.reshape(1, -1, inputs).expand(count, -1, -1), blocks)
     return products.transpose(0, 1).reshape(*x.shape[:-1], outputs)
+
+
+def _load_thin_onednn(device: torch.device) -> Any:
+    return _thin_by_onednn if device.type == "cpu" and suits_this_cpu() else None
+
+
+def _thin_by_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    tokens = x.shape[:-1].numel()
+    is_round = tokens in (1, 2, 4) or (tokens and tokens % _FEW_TOKENS == 0)
+    if not (is_round and weight.is_contiguous() and weight.numel()):
+        return _thin_in_blocks(x, weight)
+    return onednn_linear(x, weight, None, "none", [], "")
 
 
 def _load_onednn(device: torch.device) -> Any:
