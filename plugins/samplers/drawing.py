@@ -10,12 +10,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lightron_core.api.family import at_least_fp32, to_device
 from lightron_core.api.sampling import SamplingOptions
 
 _BLOCK = 256
+_LN_2 = math.log(2)
 _CACHED = 1 << 18  # numbers
 
 
@@ -31,54 +33,52 @@ def draw(
     The result is on the host, in fp64.
     """
     logits = logits.to(at_least_fp32(logits.dtype))
-    temperature = options.temperature or 1
-    probabilities = logits.new_empty(len(logits), math.ceil(logits.shape[1] / _BLOCK) * _BLOCK)
+    vocab, temperature = logits.shape[1], options.temperature or 1
     # A CPU makes all its passes over a few rows while they are in its cache.
-    height = max(1, _CACHED // logits.shape[1]) if logits.is_cpu else len(logits)
-    parts = zip(logits.split(height), probabilities.split(height), strict=True)
-    normalisers, entropies = torch.cat([_softmax(*part, temperature) for part in parts]).unbind(1)
+    height = max(1, _CACHED // vocab) if logits.is_cpu else len(logits)
+    parts = zip(*(_distribution(part, options) for part in logits.split(height)), strict=True)
     index = to_device(torch.tensor(rows), logits.device)
+    normalisers, entropies, floors, blocks = (torch.cat(each)[index] for each in parts)
     if options.temperature:
-        tokens = _by_gumbel_max(_cut(probabilities, options), index, seeds, positions)
-        tokens = tokens.clamp(max=logits.shape[1] - 1)  # for logits that are not finite
+        noise = to_device(_gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1]), logits.device)
+        block = (blocks.log() + noise[:, _BLOCK:]).argmax(1, keepdim=True)
+        candidates = block * _BLOCK + torch.arange(_BLOCK, device=logits.device)
+        own = logits[index[:, None], candidates.clamp(max=vocab - 1)]
+        own = own.masked_fill((candidates >= vocab) | (own < floors), -math.inf)
+        within = (own.double() / temperature + noise[:, :_BLOCK]).argmax(1, keepdim=True)
+        tokens = block * _BLOCK + within
     else:
-        tokens = logits.argmax(1)[index]
-    columns = tokens, logits[index, tokens] / temperature - normalisers[index], entropies[index]
-    return torch.stack([column.double() for column in columns], 1).cpu()
+        tokens = logits.argmax(1, keepdim=True)[index]
+    logprobs = logits[index[:, None], tokens] / temperature - normalisers
+    return torch.cat([each.double() for each in (tokens, logprobs, entropies)], 1).cpu()
 
 
-def _softmax(logits: Tensor, out: Tensor, temperature: float) -> Tensor:
-    """Fills `out`, which is padded to whole blocks. Returns [rows, (log-sum-exp, entropy)]."""
-    vocab, peaks = logits.shape[1], logits.amax(1, keepdim=True)
+def _distribution(logits: Tensor, options: SamplingOptions) -> tuple[Tensor, ...]:
+    """Each row's log-sum-exp, entropy, lowest logit that may be drawn, and blocks' odds."""
+    temperature, peaks = options.temperature or 1, logits.amax(1, keepdim=True)
     # A CPU is slow on subnormal numbers, and no draw ever meets a token this unlikely.
-    shifted = (logits - peaks).div_(temperature).clamp_(min=-60)
-    out[:, vocab:] = 0
-    odds = torch.exp(shifted, out=out[:, :vocab])
+    bits = (logits - peaks).div_(temperature * _LN_2).clamp_(min=-90)
+    odds = bits.exp2()  # on some CPUs, several times as fast as `exp`
     totals = odds.sum(1, keepdim=True)
-    entropies = totals.log() - shifted.mul_(odds.div_(totals)).sum(1, keepdim=True)
-    return torch.cat([peaks / temperature + totals.log(), entropies], 1)
+    entropies = totals.log() - _LN_2 * bits.mul_(odds).sum(1, keepdim=True) / totals
+    floors = torch.full_like(peaks, -math.inf)
+    if options.top_k or (options.top_p or 1) < 1:
+        floors = _floors(logits, odds / totals, options)
+        odds.masked_fill_(logits < floors, 0)
+    if missing := -odds.shape[1] % _BLOCK:
+        odds = F.pad(odds, (0, missing))
+    blocks = odds.unflatten(1, (-1, _BLOCK)).sum(2)
+    return peaks / temperature + totals.log(), entropies, floors, blocks
 
 
-def _cut(probabilities: Tensor, options: SamplingOptions) -> Tensor:
-    """0 outside `top_k` and `top_p`. Both go by the uncut distribution."""
-    vocab, top_p = probabilities.shape[1], options.top_p or 1
-    if (top_k := min(options.top_k or vocab, vocab)) == vocab and top_p == 1:
-        return probabilities
-    likeliest, tokens = probabilities.topk(top_k)
-    before = likeliest.cumsum(1) - likeliest
-    if top_p < 1:
-        likeliest = likeliest.masked_fill(before >= top_p, 0)
-    return torch.zeros_like(probabilities).scatter_(1, tokens, likeliest)
-
-
-def _by_gumbel_max(
-    probabilities: Tensor, rows: Tensor, seeds: Sequence[int], positions: Sequence[int]
-) -> Tensor:
-    blocks = probabilities.unflatten(1, (-1, _BLOCK))
-    noise = to_device(_gumbel_noise(seeds, positions, _BLOCK + blocks.shape[1]), rows.device)
-    block = (blocks.sum(2)[rows].log() + noise[:, _BLOCK:]).argmax(1)
-    within = (blocks[rows, block].log() + noise[:, :_BLOCK]).argmax(1)
-    return block * _BLOCK + within
+def _floors(logits: Tensor, probabilities: Tensor, options: SamplingOptions) -> Tensor:
+    """`top_k` and `top_p` both go by the uncut distribution, and both keep tokens that tie."""
+    vocab = logits.shape[1]
+    highest, tokens = logits.topk(min(options.top_k or vocab, vocab))
+    if (top_p := options.top_p or 1) < 1:
+        likeliest = probabilities.gather(1, tokens)
+        highest = highest.masked_fill(likeliest.cumsum(1) - likeliest >= top_p, math.inf)
+    return highest.amin(1, keepdim=True)
 
 
 def _gumbel_noise(seeds: Sequence[int], positions: Sequence[int], count: int) -> Tensor:
