@@ -111,7 +111,7 @@ def reference() -> str:
         first_with: dict[type[Options], str] = {}
         for name, each in components.items():
             first = first_with.setdefault(options := each.options_model, name)
-            is_new = first == name or not options.model_fields
+            is_new = first == name or len(options.model_fields) < 2
             keys = table(options) if is_new else f"Its options are those of `{first}`.\n"
             parts.append(f"### `{name}`\n\n{inspect.getdoc(each)}\n\n{keys}")
     for kind, title in BRIEFLY.items():
@@ -121,9 +121,18 @@ def reference() -> str:
     return "\n".join(parts)
 
 
+def own_schema(options: type[Options]) -> dict[str, Any]:
+    """Its references go to the definitions of the whole. A reward may be any function."""
+    found = options.model_json_schema()
+    found.pop("$defs", None)
+    if reward := found["properties"].get("reward"):
+        reward |= {"type": ["string", "object", "array"], "items": {}}
+    return found
+
+
 def choice_schema(kind: str) -> dict[str, Any]:
     options = {
-        name: {"anyOf": [each.options_model.model_json_schema(), {"type": "null"}]}
+        name: {"anyOf": [own_schema(each.options_model), {"type": "null"}]}
         for name, each in KINDS[kind].bundled().items()
     }
     item = {"type": "object", "minProperties": 1, "maxProperties": 1, "properties": options}
@@ -143,6 +152,11 @@ def name_choices(value: dict[str, Any], kind: str) -> None:
             name_choices(inner, kind)
 
 
+def rollouts_schemas() -> dict[str, Any]:
+    rollouts = own_schema(RolloutOptions)
+    return {"RolloutOptions": rollouts, "OverlongPenalty": OverlongPenalty.model_json_schema()}
+
+
 def json_schema() -> str:
     whole = schema.Config.model_json_schema()
     whole["$defs"]["PluginChoice"] = choice_schema("plugin")
@@ -150,6 +164,8 @@ def json_schema() -> str:
     for kind in ("objective", "optimizer"):
         del whole["properties"][kind]["$ref"]
         whole["properties"][kind] |= choice_schema(kind)
+    whole["$defs"] |= rollouts_schemas()
+    whole["properties"]["rollouts"]["anyOf"][0] = {"$ref": "#/$defs/RolloutOptions"}
     for section in whole["$defs"].values():
         for key, kind in CHOICES.items():
             if value := section.get("properties", {}).get(key):

@@ -183,13 +183,18 @@ def test_configs_for_hub_data_fit_their_models(name, model, hub_model):
 )
 def test_each_objectives_config_reads_its_data(path, tmp_path, lightron, hub_model):
     hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    answer = {"completion": "4", "advantage": 0.8, "quality": 0.8}
-    record = {"prompt": "2 + 2 ="} | (
-        {"chosen": "4", "rejected": "5"} if path.stem == "dpo" else answer
-    )
+    answer = {"completion": "4", "advantage": 0.8, "quality": 0.8, "label": True}
+    is_pair = path.stem in ("dpo", "reward-model")
+    record = {"prompt": "2 + 2 ="} | ({"chosen": "4", "rejected": "5"} if is_pair else answer)
     data = write_jsonl(tmp_path / "data.jsonl", [record] * 200)
     assert "4<|" in lightron("prepare", path, f"dataset.name={data}")
     assert check_stack(load_config(path), 2).model.objective.name == path.stem
+
+
+def test_the_config_for_rollouts_reads_its_prompts(lightron, hub_model, monkeypatch):
+    hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.chdir(ROOT)
+    assert "?<|im_end|>\n<|im_start|>assistant" in lightron("prepare", "configs/rl/sums.yaml")
 
 
 def test_the_readmes_fine_tune_learns_tool_calls_with_the_bundled_template(

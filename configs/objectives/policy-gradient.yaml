@@ -1,6 +1,6 @@
 # Learn from answers that were sampled and scored beforehand. Each line of the data is like
 #   {"prompt": "2 + 2 =", "completion": "4", "advantage": 0.8}
-# To sample while training, see docs/examples/grpo.py.
+# To sample while training, see configs/rl/sums.yaml.
 output_dir: runs/policy-gradient
 objective: {policy-gradient: {clip: 0.2, kl_weight: 0.02}}
 
