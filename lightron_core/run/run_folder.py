@@ -13,7 +13,7 @@ from lightron_core.errors import LightronError
 from lightron_core.remote import is_url
 from lightron_core.run.world import World
 
-_RECORDS = ("metrics.jsonl", "metrics.discarded.jsonl", "resolved.yaml", "loss.svg", "wandb-id")
+_RECORDS = ("metrics.jsonl", "metrics.discarded.jsonl", "resolved.yaml", "wandb-id")
 
 
 class RunFolder:
@@ -48,8 +48,10 @@ class RunFolder:
 
     def records(self) -> dict[str, bytes]:
         """On the first rank: the files that an object store must be given, as they are now."""
-        files = (self.local / name for name in _RECORDS if self._is_remote)
-        return {file.name: file.read_bytes() for file in files if file.exists()}
+        files = [*(self.local / name for name in _RECORDS), *self.local.glob("*.svg")]
+        return {
+            file.name: file.read_bytes() for file in files if self._is_remote and file.is_file()
+        }
 
     def upload(self, records: dict[str, bytes]) -> None:
         """On the first rank, before anything else is written: it also checks the token."""

@@ -6,13 +6,13 @@ from typing import Any
 
 from lightron_core.api import Console, LightronError, as_path, nearest_path, read_yaml_file
 from lightron_core.api.tools import read_metrics
-from lightron_plugins.reporters.curve import LossCurve, Points, draw
+from lightron_plugins.reporters.curve import Curve, Points, draw
 
 
 def compare(runs: list[str], picture: Path) -> None:
     console = Console()
     configs = [_flat(_config_of(as_path(run))) for run in runs]
-    curves = [LossCurve(read_metrics(as_path(run))).series for run in runs]
+    curves = [Curve("loss", read_metrics(as_path(run))).series for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config if key != "output_dir")
     rows = [[key, *(config.get(key, "-") for config in configs)] for key in keys]
     if differing := [row for row in rows if len(set(row[1:])) > 1]:

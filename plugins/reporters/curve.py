@@ -1,4 +1,4 @@
-"""Loss curves as SVG, for those who use no tracker.
+"""Curves of losses and rewards as SVG, for those who use no tracker.
 
 They are drawn before each checkpoint, while all ranks wait. That takes milliseconds here, and
 needs neither matplotlib nor Pillow, which matplotlib would bring.
@@ -21,38 +21,40 @@ Points = list[tuple[float, float]]
 
 
 class CurveReporter(Reporter):
-    """Draw the losses in loss.svg, at each checkpoint and at the end."""
+    """Draw loss.svg and, for rollouts, reward.svg, at each checkpoint and at the end."""
 
     @event
     def run_started(self, run: Run) -> None:
-        self._curve, self._path = LossCurve(run.history), run.folder / "loss.svg"
-        self._console = run.console
+        self._curves = {key: Curve(key, run.history) for key in ("loss", "reward")}
+        self._folder, self._console = run.folder, run.console
 
     @event
     def line_recorded(self, line: dict[str, Any]) -> None:
-        self._curve.add(line)
+        for curve in self._curves.values():
+            curve.add(line)
 
     @event
     def before_save(self) -> None:
-        try:
-            draw(self._path, self._curve.series)
-        except (OSError, ArithmeticError, ValueError) as error:
-            self._console.warn(f"loss.svg was not drawn: {first_line(error)}")
+        for key, curve in self._curves.items():
+            try:
+                draw(self._folder / f"{key}.svg", curve.series)
+            except (OSError, ArithmeticError, ValueError) as error:
+                self._console.warn(f"{key}.svg was not drawn: {first_line(error)}")
 
     @event
     def run_ended(self) -> None:
         self.before_save()
 
 
-class LossCurve:
-    def __init__(self, lines: Iterable[dict[str, Any]] = ()) -> None:
-        self.series: dict[str, Points] = {"loss": [], "eval_loss": []}
+class Curve:
+    def __init__(self, key: str, lines: Iterable[dict[str, Any]]) -> None:
+        self.series: dict[str, Points] = {key: [], f"eval_{key}": []}
         for line in lines:
             self.add(line)
 
     def add(self, line: dict[str, Any]) -> None:
         for key, points in self.series.items():
-            if line.get(key) is not None and math.isfinite(line[key]):
+            if isinstance(line.get(key), int | float) and math.isfinite(line[key]):
                 points.append((line["step"], line[key]))
 
 

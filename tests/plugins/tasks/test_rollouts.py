@@ -148,6 +148,7 @@ def test_the_reward_rises(tmp_path):
     train(config := rl_config(tmp_path, training=training))
     rewards = [line["reward"] for line in metrics(config)]
     assert fmean(rewards[:2]) < 0.65 and fmean(rewards[-3:]) > 0.85
+    assert "reward" in (config.output_dir / "reward.svg").read_text()
 
 
 def test_on_policy_distillation_needs_no_reward(tmp_path):
