@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,10 @@ from typing import Any
 import torch
 
 from lightron_core import export
-from lightron_core.api import LightronError, Options, as_path, first_line, suggest
+from lightron_core.api import LightronError, Options, as_path, first_line
 from lightron_core.api.family import without_bars
 from lightron_core.api.tools import Hub, checkpoint_in
-
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)")
-_MARKED = (
-    re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL),
-    re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}"),
-    re.compile(r"####([^\n]*)"),
-)
+from lightron_plugins.tasks.final_answers import agrees
 
 
 def _last_text(completion: Any) -> str:
@@ -32,10 +25,11 @@ class ExactAnswerOptions(Options):
 
 
 class ExactAnswer:
-    """1 if the final answer is the record's, and else 0.
+    """1 if the final answer is the record's, or one of its list, and else 0.
 
-    It is what stands last in `<answer>` tags, in `\\boxed{}` or after `####`, or else all the text.
-    If the right answer is a number, it is the last number there. Case and spacing do not count.
+    It is what stands last in `<answer>` tags or `\\boxed{}`, or after `####` on the last line, or
+    else all the text. If the right answer is a number, it is the last number there, unless that is
+    part of a formula. Case and spacing do not count. It does no algebra: `1/2` is not `0.5`.
     """
 
     options_model = ExactAnswerOptions
@@ -44,24 +38,16 @@ class ExactAnswer:
         self._column = options.column
 
     def __call__(self, completions: list[Any], **columns: Any) -> list[float]:
-        wanted = columns.get(self._column, [None])
-        if any(each is None or not str(each).strip() for each in wanted):
-            hint = "" if self._column in columns else suggest(self._column, columns)
-            raise LightronError(f"the record has no `{self._column}`. {hint}".strip())
-        pairs = zip(map(_last_text, completions), map(str, wanted), strict=True)
-        return [float(_agree(_final(text), _final(right))) for text, right in pairs]
-
-
-def _final(text: str) -> str:
-    marked = next((found[-1] for each in _MARKED if (found := each.findall(text))), text)
-    return " ".join(marked.split()).casefold().removesuffix(".")
-
-
-def _agree(given: str, right: str) -> bool:
-    if not _NUMBER.fullmatch(number := right.strip("$% ")):
-        return given == right
-    found = _NUMBER.findall(given)
-    return bool(found) and Decimal(found[-1].replace(",", "")) == Decimal(number.replace(",", ""))
+        by_name = {name.strip().casefold(): values for name, values in columns.items()}
+        wanted = columns.get(self._column) or by_name.get(self._column.casefold(), [None])
+        rights = [each if isinstance(each, list) and each else [each] for each in wanted]
+        if any(r is None or r != r or not str(r).strip() for each in rights for r in each):
+            raise LightronError(
+                f"the record has no `{self._column}`. If that column has another name, give it "
+                "as in `exact-answer: {column: solution}`"
+            )
+        pairs = zip(map(_last_text, completions), rights, strict=True)
+        return [float(any(agrees(text, right) for right in each)) for text, each in pairs]
 
 
 class FormatOptions(Options):
