@@ -23,6 +23,8 @@ class Column:
     """If not, an example without it has NaN."""
     typical: tuple[float, float] = (-1.0, 2.0)
     """The range from which `verify` makes up values."""
+    is_boolean: bool = False
+    """An example has true or false, which its tokens get as 1 or 0."""
 
 
 @dataclass(frozen=True)

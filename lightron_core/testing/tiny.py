@@ -50,7 +50,10 @@ def _examples(objective: Objective) -> Iterator[dict[str, Any]]:
         ids = tokens(2, 30)
         masked = rng.choice([0, rng.randrange(len(ids))])
         columns = objective.fields.values()
-        numbers = {column.name: [rng.uniform(*column.typical) for _ in ids] for column in columns}
+        numbers: dict[str, Any] = {
+            column.name: [rng.uniform(*column.typical) for _ in ids] for column in columns
+        }
+        numbers |= {column.name: rng.random() < 0.5 for column in columns if column.is_boolean}
         yield {"input_ids": ids, "labels": [-100] * masked + ids[masked:], **numbers}
 
 

@@ -11,7 +11,7 @@ from lightron_core.api.data import FORMS, ColumnUse, Form, FormSetting, Record, 
 from lightron_plugins.forms import unused
 from lightron_plugins.forms.encoding import Encoder
 from lightron_plugins.forms.examples import Numbers
-from lightron_plugins.forms.values import numbers_of, plain_name, unused_column
+from lightron_plugins.forms.values import numbers_of, plain_name, truth_of, unused_column
 
 _TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
 FOR_TEMPLATE = ("system", "tools", "chat_template_kwargs", *_TEMPLATE_ARGUMENTS)
@@ -155,7 +155,10 @@ class ByColumns(Form):
         numbers = {}
         mask = values.get("attention_mask")
         for name, column in self._objective.fields.items():
-            found = numbers_of(values.get(column.name), column.name)
+            value = values.get(column.name)
+            if column.is_boolean and value is not None and truth_of(value) is None:
+                raise LightronError(f"`{column.name}` must be true or false, found {value!r:.60}")
+            found = numbers_of(value, column.name)
             if found is None and column.required:
                 raise LightronError(f"{self._objective.name} needs the column `{column.name}`")
             kept = numbers_of(mask, "attention_mask") if found is not None and found.ndim else None

@@ -39,7 +39,7 @@ class Kto(Objective):
 
     @property
     def fields(self) -> Mapping[str, Column]:
-        return {"is_good": Column(self.options.label, typical=(0.0, 1.0))}
+        return {"is_good": Column(self.options.label, typical=(0.0, 1.0), is_boolean=True)}
 
     @property
     def metrics(self) -> Sequence[str]:

@@ -242,6 +242,7 @@ def test_a_teacher_with_another_vocabulary_is_refused(tmp_path, models):
         ("next-token", PAIR, "dpo"),
         ("dpo", {"input_ids": IDS}, "next-token"),
         ("policy-gradient", {"input_ids": IDS}, "advantage"),
+        ("kto", {"input_ids": IDS, "label": 4}, "must be true or false"),
     ],
 )
 def test_data_of_another_form_is_explained(tmp_path, objective, record, advice):
