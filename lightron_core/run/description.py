@@ -16,6 +16,7 @@ from lightron_core.loading.source import ModelSource
 from lightron_core.run.model_files import may_lengthen
 from lightron_core.run.models import RankModels
 from lightron_core.run.reading import RankData
+from lightron_core.run.tasks import resolved_rollouts
 
 
 def describe(
@@ -42,10 +43,7 @@ def describe(
         ("model", ", ".join(filter(None, model))),
         *[("", note) for note in models.first_weights.notes],
         *[("data", line) for line in data.facts.summary],
-        (
-            "step",
-            f"{batch}; {', '.join(method)}",
-        ),
+        ("step", f"{batch}; {', '.join(method)}"),
         ("run", f"{config.output_dir}{start}"),
     ]
 
@@ -71,6 +69,7 @@ def warnings_of_length(
 def resolved_config(config: Config, hub: Hub) -> dict[str, Any]:
     """The config with its defaults, and with commits for the revisions of hub names."""
     values = config.model_dump(mode="json")
+    values["rollouts"] = resolved_rollouts(config.rollouts)
     data = values["dataset"]["mixture"] or [values["dataset"]]
     for kind, section in (("models", values["model"]), *(("datasets", each) for each in data)):
         section["revision"] = hub.pinned(kind, section["name"], section["revision"])

@@ -168,7 +168,7 @@ class Loop:
             console.say((f"A new phase begins: {describe_batch(self._ctx, training)}", "bold"))
         self._journal.record(line, self._last_step.notes)
         if line.get("skipped"):
-            is_spike = self._totals.finite
+            is_spike = self._totals.finite and math.isfinite(line["loss"] + line["grad_norm"])
             cause = "gradient norm is a spike" if is_spike else "loss or gradient is not finite"
             console.warn(f"step {self._step} is skipped: its {cause}")
 

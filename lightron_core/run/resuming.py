@@ -16,6 +16,7 @@ from lightron_core.errors import LightronError
 from lightron_core.loading.hub import Hub
 from lightron_core.loading.source import ModelSource, resolve_model
 from lightron_core.run.identity import Identity, changes_since, differences
+from lightron_core.run.tasks import resolved_rollouts
 from lightron_core.run.world import World
 
 BAD_RECORD = ".stopped-at-bad-record"
@@ -208,6 +209,9 @@ def _warn_of_other_updates(
         new = getattr(config, kind).model_dump()
         if (old := manifest["config"][kind]) != new:
             warn(f"{kind} was {old} and is {new} from here on")
+    earlier = resolved_rollouts(manifest["config"].get("rollouts"))
+    for key, old, new in differences(earlier, resolved_rollouts(config.rollouts), "rollouts"):
+        warn(f"{key} was {old} and is {new} from here on")
     step, total = manifest["step"], manifest["config"]["training"].get("total_steps")
     if isinstance(total, int) and total != config.training.total_steps:
         schedule = {key: stored[key] for key in _SCHEDULE}

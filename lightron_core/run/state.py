@@ -138,7 +138,7 @@ class RunState:
         self._identity = models.identity() | of_data(facts) | of_method(config)
         reader = find_checkpoint(self._world, config, self._identity, facts, warn, tidy)
         if reader is None:
-            if earlier := models.first_weights.earlier_run:
+            if config.dataset.is_given and (earlier := models.first_weights.earlier_run):
                 warn(
                     f"this run takes only the weights of {earlier.path}: the data starts over, and "
                     "so do the optimizer and the learning rate. `lightron branch` goes on with all "

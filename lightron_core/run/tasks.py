@@ -84,6 +84,11 @@ def rollouts_of(config: Config) -> Task | None:
     return None if config.rollouts is None else _task("rollouts", config.rollouts, "rollouts")
 
 
+def resolved_rollouts(options: dict[str, Any] | None) -> dict[str, Any] | None:
+    """With their defaults."""
+    return options and _task("rollouts", options, "rollouts").options.model_dump(mode="json")
+
+
 class Tasks:
     """Those that a config names, with those that `rollouts` and `logging.sample` stand for."""
 

@@ -1,5 +1,6 @@
 """Prompts for the model to answer. Each keeps its record, whose other columns rewards may read."""
 
+import json
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -21,9 +22,18 @@ from lightron_plugins.forms.examples import (
     with_context,
 )
 from lightron_plugins.forms.messages import plain_turn, read_turns
-from lightron_plugins.forms.values import parsed, text_of
+from lightron_plugins.forms.values import parsed, plain_name, text_of
 
 _CONTEXT = "history", *FOR_TEMPLATE
+_PARTS_OF_PROMPTS = (
+    "question",
+    "query",
+    "problem",
+    "instruction",
+    "input",
+    "context",
+    "system_prompt",
+)
 
 
 class Prompts(ByColumns):
@@ -52,8 +62,17 @@ class Prompts(ByColumns):
     def what_is_needed(self, columns: Collection[str]) -> str:
         return (
             ", but a prompt needs `prompt`, `messages`, `text` or `input_ids`. Name yours in "
-            "dataset.columns, as in `{prompt: problem}`"
+            "`columns`, as in `{prompt: problem}`"
         )
+
+    def misuse(self, record: Record, layout: dict[str, str]) -> str | None:
+        read = [record.values[name] for name in layout.values()]
+        for name, value in record.values.items():
+            is_for_the_model = plain_name(name) in _PARTS_OF_PROMPTS and isinstance(value, str)
+            is_left_out = is_for_the_model and name not in self.setting.source.ignored_columns
+            if is_left_out and json.dumps(value.strip())[1:-1] not in json.dumps(read, default=str):
+                return f"the column `{name}` is no part of the prompt: only rewards get it"
+        return None
 
     def make_example(self, values: dict[str, Any], record: Record) -> Any:
         if isinstance(ids := values.get("prompt"), list) and ids and isinstance(ids[0], int):

@@ -1,25 +1,41 @@
-"""From a step's rewards to each answer's advantage. All arrays are [prompts, group]."""
+"""From a step's rewards to each answer's advantage.
+
+All arrays are [prompts, group]. An answer that no function has judged has the reward NaN.
+"""
 
 import numpy as np
 
 from lightron_plugins.tasks.options import RolloutOptions
 
 
-def penalised(rewards: np.ndarray, lengths: np.ndarray, options: RolloutOptions) -> np.ndarray:
+def overlong_penalties(lengths: np.ndarray, options: RolloutOptions) -> np.ndarray:
+    """`lengths` are those of each episode's longest turn."""
     if not (penalty := options.overlong_penalty):
-        return rewards
+        return np.zeros(lengths.shape)
     excess = lengths - (options.max_new_tokens - penalty.tokens)
-    return rewards - penalty.weight * (excess / penalty.tokens).clip(0, 1)
+    return penalty.weight * (excess / penalty.tokens).clip(0, 1)
 
 
 def advantages_of(rewards: np.ndarray, options: RolloutOptions) -> np.ndarray:
+    """As in TRL, an answer without a reward gets 0, and does not count for its group."""
+    judged = np.ma.masked_invalid(rewards)
     if options.advantage == "reward" or not options.reward:
-        return rewards
-    size = rewards.shape[1]
-    centred = rewards - rewards.mean(1, keepdims=True)
+        return judged.filled(0)
+    centred, size = judged - judged.mean(1, keepdims=True), judged.count(1, keepdims=True)
     if options.advantage == "grpo":
-        return centred / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
-    return centred * size / (size - 1) if options.advantage == "rloo" else centred
+        centred = centred / (deviations(rewards)[:, None] + 1e-4)
+    elif options.advantage == "rloo":
+        centred = centred * size / np.maximum(size - 1, 1)
+    return centred.filled(0)
+
+
+def deviations(rewards: np.ndarray) -> np.ndarray:
+    """Each group's unbiased one."""
+    return np.ma.masked_invalid(rewards).std(1, ddof=1).filled(0)
+
+
+def are_equal(rewards: np.ndarray) -> np.ndarray:
+    return np.ma.masked_invalid(rewards).ptp(1).filled(0) == 0
 
 
 def kept_answers(
@@ -29,14 +45,17 @@ def kept_answers(
     return kept & ~(are_equal(rewards)[:, None] & options.drop_equal_groups)
 
 
-def are_equal(rewards: np.ndarray) -> np.ndarray:
-    return (rewards == rewards[:, :1]).all(1)
+def groups_by_update(kept: np.ndarray, options: RolloutOptions) -> list[np.ndarray]:
+    groups = np.flatnonzero(kept.any(1))
+    return np.array_split(groups, min(options.minibatches, len(groups))) if len(groups) else []
 
 
 def averaging_weights(lengths: np.ndarray, kept: np.ndarray, options: RolloutOptions) -> np.ndarray:
-    """A step's loss is a mean over its tokens. Advantages times these make it another mean."""
+    """An update's loss is a mean over its tokens. Advantages times these make it another mean."""
+    weights = np.ones(lengths.shape)
     average = options.average or ("constant" if options.advantage == "dr-grpo" else "token")
-    if average == "token" or not kept.any():
-        return np.ones(lengths.shape)
-    divisors = lengths if average == "answer" else np.full_like(lengths, options.max_new_tokens)
-    return lengths[kept].mean() / divisors
+    if average != "token":
+        for groups in groups_by_update(kept, options):
+            divisors = lengths[groups] if average == "answer" else options.max_new_tokens
+            weights[groups] = lengths[groups][kept[groups]].mean() / divisors
+    return weights

@@ -52,7 +52,10 @@ class Choices(Task):
         return {f"{title}/accuracy": fmean(plain), f"{title}/normalised_accuracy": fmean(by_size)}
 
     def _question(self, record: Record, prompt: list[int]) -> _Question:
-        choices = _listed(record.values.get("choices"))
+        choices, answer = record.values.get("choices"), record.values.get("answer")
+        if isinstance(choices, dict) and answer in choices.get("label", ()):  # as ARC has them
+            choices, answer = choices.get("text"), choices["label"].index(answer)
+        choices = _listed(choices)
         examples = []
         for choice in choices:
             ids = choice if isinstance(choice, list) else self._ids_after(prompt, str(choice))
@@ -61,7 +64,7 @@ class Choices(Task):
         if longest > (limit := self.setting.engine.config.training.seq_length):
             raise LightronError(f"it has {longest} tokens, and training.seq_length is {limit}")
         sizes = [len(each if isinstance(each, list) else str(each)) for each in choices]
-        return _Question(examples, sizes, _index_of(record.values.get("answer"), choices))
+        return _Question(examples, sizes, _index_of(answer, choices))
 
     def _ids_after(self, prompt: list[int], choice: str) -> list[int]:
         """A space comes between them, unless the prompt ends in white space or a special token."""

@@ -18,6 +18,7 @@ class Episode:
     """The sampler's. None for a token that is not the model's own."""
     entropies: list[float] = field(default_factory=list)
     messages: list[dict[str, Any]] = field(default_factory=list)
+    longest_turn: int = 0
     is_truncated: bool = False
     environment: Any = None
     """On the first rank: the user's object for this episode, if it has one."""
@@ -27,6 +28,7 @@ class Episode:
         self.logprobs += answer.logprobs
         self.entropies += answer.entropies
         self.messages.append({"role": "assistant", "content": answer.text})
+        self.longest_turn = max(self.longest_turn, len(answer.ids))
         self.is_truncated = answer.finish == "length"
 
     def add_reply(self, ids: Sequence[int], messages: Sequence[dict[str, Any]]) -> None:

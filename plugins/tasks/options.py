@@ -65,10 +65,11 @@ class RolloutOptions(SamplingOptions):
     def _consistent(self) -> Self:
         if self.reward and self.group_size == 1 and self.advantage != "reward":
             raise ValueError("an advantage compares a group's answers. Raise `group_size`")
+        changed = self.model_dump(exclude_defaults=True)
         for key in ("advantage", "average", "drop_equal_groups", "overlong_penalty"):
-            if key in self.model_fields_set and not self.reward:
+            if key in changed and not self.reward:
                 raise ValueError(f"`{key}` needs a `reward`")
-        if "max_turns" in self.model_fields_set and not (self.environment or self.tools):
+        if "max_turns" in changed and not (self.environment or self.tools):
             raise ValueError("`max_turns` needs an `environment` or `tools`")
         if self.overlong_penalty and self.overlong_penalty.tokens > self.max_new_tokens:
             raise ValueError("`overlong_penalty.tokens` is more than `max_new_tokens`")

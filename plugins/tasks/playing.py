@@ -40,6 +40,7 @@ class Player:
 
         def finish() -> list[Episode]:
             episodes = [episode for group in groups for episode in group]
+            on_first_rank(self._world, partial(self._replier.make_environments, episodes))
             going_on = self._after_turn(episodes, first_turns(), seq_length)
             while going_on:
                 answers = self._start_turn(sampler, [[each] for each in going_on], seq_length)()

@@ -59,6 +59,14 @@ class Replier:
             )
         return told
 
+    def make_environments(self, episodes: Sequence[Episode]) -> None:
+        if isinstance(kind := self._environment, type):
+            outcomes = outcomes_of([kind] * len(episodes), self._seconds)
+            for episode, outcome in zip(episodes, outcomes, strict=False):
+                if isinstance(outcome, BaseException):
+                    raise self._failure("the environment", outcome, episode)
+                episode.environment = outcome
+
     def reply(
         self, episodes: Sequence[Episode], turns: Sequence[list[int]], reader: PromptReader
     ) -> list[Reply | None]:
@@ -126,8 +134,11 @@ class Replier:
                 raise self._failure(f"the tool {call['name']}", outcome, episode)
             if isinstance(outcome, BaseException):
                 outcome = f"{type(outcome).__name__}: {outcome}"
-            text = outcome if isinstance(outcome, str) else json.dumps(outcome, default=str)
-            message = {"role": "tool", "name": call["name"], "content": text}
+            # The model's JSON may have spelt half a character, which no tokenizer reads.
+            name, text = (
+                str(each).encode(errors="replace").decode() for each in (call["name"], outcome)
+            )
+            message = {"role": "tool", "name": name, "content": text}
             replies.setdefault(episode, []).append(message)
         return replies
 
@@ -138,8 +149,6 @@ class Replier:
             return {}
 
         def ask(episode: Episode) -> Any:
-            if isinstance(environment, type) and episode.environment is None:
-                episode.environment = environment()
             function = environment if episode.environment is None else episode.environment
             latest = {
                 "completion": episode.messages[-1]["content"],

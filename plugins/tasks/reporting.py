@@ -1,6 +1,7 @@
 """What a step of rollouts leaves: its metrics, its file, and an answer for the console."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +12,7 @@ import numpy as np
 
 from lightron_core.api import LightronError
 from lightron_core.api.family import NO_TARGET
-from lightron_plugins.tasks.advantages import are_equal
+from lightron_plugins.tasks.advantages import are_equal, deviations
 from lightron_plugins.tasks.episodes import Episode
 from lightron_plugins.tasks.rewards import Scores
 
@@ -32,10 +33,11 @@ def of_updates(lines: list[Line], passes: int, seconds: float) -> Line:
 
 
 def of_episodes(episodes: Sequence[Episode], scores: Scores, group_size: int) -> Line:
-    line: Line = {"reward": fmean(scores.totals)} if scores.by_name else {}
+    judged = [total for total in scores.totals if not math.isnan(total)]
+    line: Line = {"reward": fmean(judged)} if scores.by_name and judged else {}
     if scores.by_name and group_size > 1:
         groups = np.reshape(scores.totals, (-1, group_size))
-        line["reward_std"] = float(groups.std(1, ddof=1).mean())
+        line["reward_std"] = float(deviations(groups).mean())
         line["equal_groups_share"] = float(are_equal(groups).mean())
     for name, values in scores.by_name.items() if len(scores.by_name) > 1 else ():
         if given := [value for value in values if value is not None]:
@@ -55,7 +57,8 @@ def shown(episode: Episode, scores: Scores) -> str:
     """Each line of it is marked, so that a model's text cannot pass for the run's own."""
     text = episode.text or " ".join(map(str, episode.ids))
     text = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
-    reward = f", with the reward {scores.totals[0]:.3g}" if scores.by_name else ""
+    is_judged = scores.by_name and not math.isnan(scores.totals[0])
+    reward = f", with the reward {scores.totals[0]:.3g}" if is_judged else ""
     return f"an answer to {episode.prompt.place}{reward}:\n{indent(text, '  | ', lambda _: True)}"
 
 

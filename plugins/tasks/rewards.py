@@ -1,5 +1,6 @@
 """Scores episodes with reward functions, which are called as TRL calls them."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -46,6 +47,7 @@ class Scores:
     """Each list has an item for each episode."""
 
     totals: list[float]
+    """NaN where no function has a say."""
     by_name: dict[str, list[float | None]] = field(default_factory=dict)
     """None where a function has no say."""
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -75,6 +77,9 @@ class Rewards:
             scores.by_name[reward.name] = values = self._numbers(reward, outcome, episodes)
             for number, value in enumerate(values):
                 scores.totals[number] += reward.weight * (value or 0.0)
+        for number, given in enumerate(zip(*scores.by_name.values(), strict=True)):
+            if all(value is None for value in given):
+                scores.totals[number] = math.nan
         return scores
 
     def _load(self, choice: PluginChoice) -> _Reward:
@@ -113,7 +118,7 @@ class Rewards:
         extras: dict[str, Any] = {
             "trainer_state": state,
             "log_metric": lambda name, value: scores.metrics[str(name)].append(float(value)),
-            "log_extra": lambda name, values: scores.columns.update({str(name): list(values)}),
+            "log_extra": lambda name, values: scores.columns.update({str(name): _plain(values)}),
         }
         if episodes[0].environment is not None:
             extras["environments"] = [episode.environment for episode in episodes]
@@ -151,6 +156,11 @@ class Rewards:
         return self._task.error(
             f"for the prompt at {place}{more}, the reward {reward.name} {cause}."
         )
+
+
+def _plain(values: Any) -> list[Any]:
+    """As a step's file will have them. What it cannot hold raises here, in the function's call."""
+    return json.loads(json.dumps(list(values), default=str))
 
 
 def _is_finite(value: Any) -> bool:

@@ -6,10 +6,10 @@ Each episode's draws follow from (seed, step, the prompt's number, its number in
 checkpoint needs nothing of this task, and a resume on any layout samples the same answers.
 """
 
+import math
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,9 @@ from lightron_plugins.tasks import reporting
 from lightron_plugins.tasks.advantages import (
     advantages_of,
     averaging_weights,
+    groups_by_update,
     kept_answers,
-    penalised,
+    overlong_penalties,
 )
 from lightron_plugins.tasks.episodes import Episode
 from lightron_plugins.tasks.options import RolloutOptions
@@ -67,6 +68,10 @@ class Rollouts(Task):
             raise self.error(f"{objective.name} needs a `reward`, as in `rewards.py:correct`.")
         if objective.scoring_temperature not in (1, options.temperature):
             raise self.error(f"{objective.name} has another temperature. Leave that one out.")
+        if config.checkpoint.keep_best and not options.reward:
+            raise self.error(
+                "checkpoint.keep_best goes by the held-out reward, so name a `reward`."
+            )
         fewest = min(phase.training.global_batch_size for phase in config.by_phase().values())
         if options.minibatches > fewest:
             raise self.error(f"minibatches: a step has only {fewest} groups to share out.")
@@ -84,11 +89,14 @@ class Rollouts(Task):
         self._sampler.set_up(engine.trainer, setting.world)
         self._begun: dict[int, tuple[int, Callable[[], list[Episode]]]] = {}
         self._loaded_step: int | None = None  # whose weights the sampler has
-        self._has_warned_of_cuts = False
+        self._warned: set[str] = set()
         if self._sampler.inexact:
-            setting.world.console.warn(
+            self._warn_once(
                 f"the sampler {self._sampler.name} is inexact: another launch gets other answers"
             )
+        if self.options.reward and not self._columns & {"advantage", "reward"}:
+            name = engine.config.objective.name
+            self._warn_once(f"the reward is only reported: {name} learns from all answers alike")
 
     def close(self) -> None:
         self._sampler.close()
@@ -103,13 +111,14 @@ class Rollouts(Task):
         episodes, staleness = self._episodes(number, prompts_of)
         sampling_time = time.perf_counter() - started
         scores = self._score(episodes)
-        examples, kept = self._examples(episodes, scores)
+        examples, kept, penalty = self._examples(episodes, scores)
         gap = self._weigh_by_importance(examples) if self._sampler.inexact else {}
         self._save(number, examples, episodes, scores, kept)
 
         lines = [update(each) for each in self._updates(examples, kept)]
         line = reporting.of_updates(lines, self.options.passes, time.perf_counter() - started)
         line |= reporting.of_episodes(episodes, scores, self.options.group_size)
+        line |= {"overlong_penalty": penalty} if self.options.overlong_penalty else {}
         line |= gap | {"sampling_time": sampling_time}
         line |= {"staleness": staleness} if self._sampler.inexact else {}
         every = (
@@ -126,9 +135,14 @@ class Rollouts(Task):
         play = self._player.start(self._own_sampler, prompts, 1, seed, self._training.seq_length)
         scores = self._score(episodes := play())
         found = reporting.of_episodes(episodes, scores, group_size=1)
-        found = ({"loss": -fmean(scores.totals)} if self.options.reward else {}) | found
+        found = ({"loss": -found["reward"]} if "reward" in found else {}) | found
         found["tokens"] = sum(episode.own_tokens for episode in episodes)
         return {f"eval_{name}": value for name, value in found.items()}
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            self.setting.world.console.warn(warning)
 
     @cached_property
     def _own_sampler(self) -> Sampler:
@@ -156,12 +170,10 @@ class Rollouts(Task):
             sampler.load_weights(self.setting.export)
             self._loaded_step = done
         seq_length = self._schedule.at(number).training.seq_length
-        longest = max(len(prompt.ids) for prompt in prompts)
-        if longest + options.max_new_tokens > seq_length and not self._has_warned_of_cuts:
-            self._has_warned_of_cuts = True
-            self.setting.world.console.warn(
-                f"after a prompt of {longest:,} tokens, training.seq_length leaves an answer less "
-                "room than rollouts.max_new_tokens"
+        if max(len(prompt.ids) for prompt in prompts) + options.max_new_tokens > seq_length:
+            self._warn_once(
+                "after some prompts, training.seq_length leaves an answer less room than "
+                "rollouts.max_new_tokens"
             )
         seed = stable_seed(self._training.seed, "rollouts", number)
         finish = self._player.start(sampler, prompts, options.group_size, seed, seq_length)
@@ -169,27 +181,34 @@ class Rollouts(Task):
 
     def _score(self, episodes: list[Episode]) -> Scores:
         steps = self.setting.engine.step, self._training.total_steps
-        return on_first_rank(self.setting.world, partial(self._rewards.score, episodes, *steps))
+        scores = on_first_rank(self.setting.world, partial(self._rewards.score, episodes, *steps))
+        if any(map(math.isnan, scores.totals)):
+            self._warn_once(
+                "every reward returned None for some answers, which are not learned from"
+            )
+        return scores
 
     def _examples(
         self, episodes: list[Episode], scores: Scores
-    ) -> tuple[list[Example], np.ndarray]:
-        """With whether each is trained on, as [prompts, group]."""
+    ) -> tuple[list[Example], np.ndarray, float]:
+        """With whether each is trained on, as [prompts, group], and their mean penalty."""
         options = self.options
 
         def by_group(values: list[Any]) -> np.ndarray:
             return np.reshape(values, (-1, options.group_size))
 
         lengths = by_group([episode.own_tokens for episode in episodes])
-        rewards = penalised(by_group(scores.totals), lengths, options)
+        penalties = overlong_penalties(by_group([each.longest_turn for each in episodes]), options)
+        rewards = by_group(scores.totals) - penalties
         kept = kept_answers(
             by_group(scores.totals), by_group([e.is_truncated for e in episodes]), options
         )
         advantages = advantages_of(rewards, options) * averaging_weights(lengths, kept, options)
         examples = [episode.as_example() for episode in episodes]
         for example, reward, advantage in zip(examples, rewards.flat, advantages.flat, strict=True):
-            example |= {"advantage": float(advantage), "reward": float(reward)}
-        return examples, kept
+            example["advantage"] = float(advantage)
+            example["reward"] = None if math.isnan(reward) else float(reward)
+        return examples, kept, float(penalties.mean())
 
     def _weigh_by_importance(self, examples: list[Example]) -> Line:
         """The ratio then starts from this step's weights, and a capped weight covers the lag."""
@@ -212,10 +231,9 @@ class Rollouts(Task):
         wanted = "input_ids", "labels", *sorted(self._columns)
         trained = [{name: example[name] for name in wanted} for example in examples]
         numbers = np.arange(kept.size).reshape(kept.shape)
-        groups = np.flatnonzero(kept.any(1))
-        if not len(groups):
+        if not (shares := groups_by_update(kept, self.options)):
+            self._warn_once("a step has dropped all its answers, so its gradient is 0")
             return [[reporting.without_targets(trained[0])]]
-        shares = np.array_split(groups, min(self.options.minibatches, len(groups)))
         one_pass = [[trained[n] for n in numbers[share][kept[share]]] for share in shares]
         return one_pass * self.options.passes
 

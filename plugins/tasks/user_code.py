@@ -26,7 +26,7 @@ class Overdue(BaseException):
 
 
 def on_first_rank(world: World, work: Callable[[], T]) -> T:
-    """All ranks get its result or, for a LightronError, a failure at which the run saves."""
+    """All ranks get its result or, if it raises, a failure at which the run saves."""
     result = failure = None
     if world.rank == 0:
         try:
@@ -34,6 +34,8 @@ def on_first_rank(world: World, work: Callable[[], T]) -> T:
                 result = work()
         except LightronError as error:
             failure = str(error)
+        except Exception as error:  # from a value that a user's function has returned
+            failure = f"handling a function's result {what_went_wrong(error, 0)}."
     result, failure = world.gather((result, failure))[0]
     if failure:
         raise DataFailure(failure)

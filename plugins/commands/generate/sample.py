@@ -1,6 +1,8 @@
 """The task behind `logging.sample`."""
 
+from lightron_core import Config
 from lightron_core.api import Options
+from lightron_core.api.learning import make_objective
 from lightron_core.api.sampling import Task, TaskSetting
 
 
@@ -13,6 +15,10 @@ class Sample(Task):
     """When training ends, print what the model makes of a prompt."""
 
     options_model = SampleOptions
+
+    def check(self, config: Config) -> None:
+        if (objective := make_objective(config.objective)).head_labels:
+            raise self.error(f"under {objective.name} the model writes no text.")
 
     def set_up(self, setting: TaskSetting) -> None:
         super().set_up(setting)

@@ -49,6 +49,8 @@ def questions(tmp_path):
         best = max(range(3), key=lambda n: likelihood(prompt, choices[n]))
         answer = best if number % 2 else "ABC"[best]
         records.append({"problem": prompt, "choices": choices, "answer": answer})
+    named = {"text": records[1]["choices"], "label": ["1", "2", "3"]}  # as ARC has them
+    records[1] |= {"choices": named, "answer": str(records[1]["answer"] + 1)}
     return records, {"name": str(tmp_path / "start"), "config": {}}
 
 
@@ -71,7 +73,7 @@ def test_multiple_choice_during_a_run_and_without_a_training_set(tmp_path, quest
 )
 def test_a_bad_question_is_named_before_training(tmp_path, questions, change, cause):
     records, model = questions
-    data = write_jsonl(tmp_path / "mc.jsonl", [records[0], records[1] | change])
+    data = write_jsonl(tmp_path / "mc.jsonl", [records[0], records[2] | change])
     section = {"tasks": [{"choices": {"name": data, "columns": {"prompt": "problem"}}}]}
     with pytest.raises(LightronError, match=rf"mc\.jsonl\D+2.*{cause}"):
         train(config := tiny_config(tmp_path, [], model=model, eval=section))

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from helpers import checkpoints, metrics, stored, write_jsonl
+from helpers import checkpoints, console_of, metrics, stored, write_jsonl
 from rl import answers_of, rl_config, user_file
 
 from lightron_core import LightronError, export
@@ -114,7 +114,19 @@ def bundled(name, **options):
         ("7, or maybe 8", "7", 0),
         ("\\boxed{7}, since 3 + 4", "7", 1),
         ("It is -7", "7", 0),
-        ("It is 10-7", "7", 1),
+        ("It is 10-7", "7", 0),
+        ("It is \u22125", 5, 0),
+        ("It is **18**.", ["17", "18"], 1),
+        ("\\boxed{\\$1{,}200 \\text{ a day}}", 1200, 1),
+        ("\\boxed{\\frac{1}{2}}", 2, 0),
+        ("1/2", 2, 0),
+        ("\\boxed{2^{10}}", 10, 0),
+        ("\\boxed{2\\pi}", 2, 0),
+        ("\\boxed{7", 7, 0),
+        ("0.00001", 1e-5, 1),
+        ("#### Step 2\nThe answer is 18.", 18, 1),
+        ("\\boxed{\\frac{\\sqrt{3}}{2}}", "\\frac{\\sqrt{3}}{2}", 1),
+        ("<answer>\\boxed{Paris}</answer>", "Paris", 1),
         ("<answer> New  York. </answer>", "new york", 1),
         ("\\boxed{\\frac{1}{2}}", "\\frac{1}{2}", 1),
         ("", "0", 0),
@@ -127,8 +139,22 @@ def test_exact_answer(text, right, reward):
 
 
 def test_exact_answer_names_a_column_that_is_missing():
-    with pytest.raises(LightronError, match=r"no `answer`.*answers"):
-        bundled("exact-answer")(["4"], answers=["4"])
+    assert bundled("exact-answer")(["4"], Answer=["4"]) == [1]
+    for columns in ({"solution": ["4"]}, {"answer": [float("nan")]}):
+        with pytest.raises(LightronError, match=r"no `answer`.*column: solution"):
+            bundled("exact-answer")(["4"], **columns)
+
+
+@pytest.mark.parametrize("advantage", ["grpo", "rloo"])
+def test_an_answer_that_no_function_judges_teaches_nothing(tmp_path, advantage):
+    code = "def some(): return [-1, -2, None, -3] + [None] * 7 + [5]"
+    rollouts = {"reward": f"{user_file(tmp_path, code)}:some", "advantage": advantage}
+    config = rl_config(tmp_path, rollouts=rollouts, training={"total_steps": 1})
+    assert "every reward returned None" in console_of(config)
+    lead = 1.5 if advantage == "rloo" else 1 / 1.0001
+    found = [each["advantage"] for each in answers_of(config, 1)]
+    assert found == pytest.approx([lead, 0, 0, -lead] + [0] * 8)
+    assert metrics(config)[0]["reward"] == -0.25
 
 
 def test_format():

@@ -124,13 +124,32 @@ def test_advantages_and_metrics(tmp_path, options, formula):
     )
 
 
-def test_a_step_whose_groups_are_all_dropped_changes_nothing(tmp_path):
+def test_a_step_whose_groups_are_all_dropped_has_no_gradient(tmp_path):
     file = user_file(tmp_path, "def same(prompts): return [1] * len(prompts)")
     rollouts = {"reward": f"{file}:same", "drop_equal_groups": True}
-    train(config := rl_config(tmp_path, "ddp 2", rollouts=rollouts))
+    config = rl_config(tmp_path, "ddp 2", rollouts=rollouts)
+    assert console_of(config, 2).count("has dropped all its answers") == 1
     assert {(x["tokens"], x["grad_norm"], x["equal_groups_share"]) for x in metrics(config)} == {
         (0, 0, 1)
     }
+
+
+def test_each_minibatch_is_a_mean_over_its_own_answers(tmp_path):
+    file = user_file(tmp_path, "def same(prompts): return [1] * len(prompts)")
+    rollouts = {"reward": f"{file}:same", "advantage": "reward", "average": "answer"}
+    training = {"learning_rate": 1e-12, "total_steps": 1}
+    train(config := rl_config(tmp_path, rollouts=rollouts | {"minibatches": 3}, training=training))
+    assert len({len(targets_of(each)) for each in answers_of(config, 1)}) > 1
+    assert metrics(config)[0]["loss"] == pytest.approx(-1, rel=1e-6)
+
+
+def test_a_resume_from_the_resolved_config_tells_what_has_changed(tmp_path):
+    train(config := rl_config(tmp_path, training={"total_steps": 1}))
+    changes = ["training.total_steps=2", "rollouts.group_size=2"]
+    resolved = load_config(config.output_dir / "resolved.yaml", changes)
+    shown = console_of(resolved)
+    assert resolved.rollouts["advantage"] == "grpo"
+    assert "rollouts.group_size was 4 and is 2" in shown and shown.count(" was ") == 1
 
 
 def test_later_updates_of_a_batch_are_clipped(tmp_path):
@@ -203,6 +222,16 @@ def test_a_mistake_is_refused_before_any_step(tmp_path, rollouts, changes, messa
 def test_prepare_shows_prompts_and_their_columns(tmp_path, lightron):
     shown = lightron("prepare", write_config(rl_config(tmp_path), tmp_path / "run.yaml"))
     assert "The prompt at" in shown and "columns for rewards: " in shown and "number" in shown
+
+
+@pytest.mark.parametrize(("prompt", "warns"), [("Answer.", True), ("Answer: Why\nso?", False)])
+def test_a_column_that_seems_meant_for_the_model_is_not_left_out_in_silence(
+    tmp_path, prompt, warns
+):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt, "question": "Why\nso?"}])
+    config = rl_config(tmp_path, dataset={"name": data}, training={"total_steps": 1})
+    config = config.changed(model={"config": config.model.config | {"vocab_size": 257}})
+    assert ("`question` is no part of the prompt" in console_of(config)) == warns
 
 
 def test_verify_compares_answers(tmp_path):

@@ -23,7 +23,7 @@ class Counter:
 
 def turns_taken(environments, completion_ids):
     pairs = zip(environments, completion_ids)
-    return [getattr(each, "turns", 0) + ids[0] / 53 for each, ids in pairs]
+    return [each.turns + ids[0] / 53 for each, ids in pairs]
 
 def doubts(messages): return "Sure?" if len(messages) == 1 else None
 def broken(): raise KeyError("door")
@@ -114,6 +114,7 @@ def test_an_episode_reads_as_the_chat_template_writes_it(scripted):
     [
         ('{"name": "add", "arguments": {"a": 2, "b": 3}}', "5"),
         ('{"name": "add", "arguments": {"c": 2}}', "TypeError: add() got an unexpected"),
+        ('{"name": "\\ud83d", "arguments": {}}', "LookupError: there is no tool ?"),
         ('{"name": "exec", "arguments": {}}', "LookupError: there is no tool exec"),
     ],
 )
