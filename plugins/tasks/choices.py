@@ -52,7 +52,8 @@ class Choices(Task):
         return {f"{title}/accuracy": fmean(plain), f"{title}/normalised_accuracy": fmean(by_size)}
 
     def _question(self, record: Record, prompt: list[int]) -> _Question:
-        choices, answer = record.values.get("choices"), record.values.get("answer")
+        choices: Any = record.values.get("choices")
+        answer = record.values.get("answer")
         if isinstance(choices, dict) and answer in choices.get("label", ()):  # as ARC has them
             choices, answer = choices.get("text"), choices["label"].index(answer)
         choices = _listed(choices)
