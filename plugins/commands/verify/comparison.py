@@ -43,7 +43,8 @@ def compare_with_one_process(
     teacher = None if full else shrink_teacher(config, ranks)
     with tempfile.TemporaryDirectory() as folder:
         config = config.changed(output_dir=Path(folder) / "run")  # plugins may write there
-        judge = Judge(config, Trial(Path(folder), full, teacher, by_length=precision == "bf16"))
+        is_exact = precision != "bf16" and not Stack(config.plugins).inexact
+        judge = Judge(config, Trial(Path(folder), full, teacher, precision == "bf16", is_exact))
         if judge.tolerances:
             verdict.tolerance = median(judge.tolerances.values())
             verdict.notes.append(

@@ -10,10 +10,12 @@ from lightron_core.api.family import NO_TARGET
 from lightron_core.api.learning import SIDE, Objective
 
 
-def awkward_row(config: Config, objective: Objective, vocab: int, number: int) -> dict[str, Any]:
+def awkward_row(
+    config: Config, objective: Objective, vocab: int, shares: bool, number: int
+) -> dict[str, Any]:
     """Rows of uneven length with documents of any length, of which some have no target.
 
-    In four rows after another, the tokens before a document's first target are the same.
+    If it `shares`, four rows in turn have the same tokens before their documents' first targets.
     """
     rng = random.Random(f"{config.training.seed} {number}")
     limit = config.training.seq_length
@@ -31,14 +33,14 @@ def awkward_row(config: Config, objective: Objective, vocab: int, number: int) -
         if not packed and len(sizes) == per_example:
             break
     targets: list[int] = []
-    ids: list[int] = []
+    prompts: list[int | None] = []
     for size in sizes:
         masked = rng.choice([0, rng.randint(0, size)]) if number % 3 else 0
         targets += [NO_TARGET] * masked + [rng.randrange(vocab) for _ in range(size - masked)]
         shared = random.Random(f"{config.training.seed} prompt {number // 4}")
-        ids += [(shared if n < masked else rng).randrange(vocab) for n in range(size)]
+        prompts += [shared.randrange(vocab) if shares and n < masked else None for n in range(size)]
     row = {
-        "input_ids": np.array(ids),
+        "input_ids": np.array([rng.randrange(vocab) if each is None else each for each in prompts]),
         "targets": np.array(targets),
         "positions": np.concatenate([np.arange(size) for size in sizes]),
     }

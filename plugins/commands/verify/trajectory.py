@@ -36,6 +36,8 @@ class Trial:
     teacher: ModelOptions | None
     by_length: bool
     """Errors are lengths of whole differences, not their largest element: bf16 has outliers."""
+    is_exact: bool
+    """Neither bf16 nor a plugin rounds."""
 
     def save(self, what: Observed, tensor: Tensor) -> None:
         np.save(self._file(what), tensor.numpy())
@@ -84,7 +86,7 @@ class Trajectory:
         self.trainer, self._config = models.trainer, config
         rollouts = rollouts_of(config)
         self._data = RankData(world, config, models) if trial.real_data and not rollouts else None
-        self._vocab = models.source.vocab_size
+        self._vocab, self._is_exact = models.source.vocab_size, trial.is_exact
         self._numbers = {entry: number for number, entry in enumerate(self.trainer.ctx.ledger)}
         self._band = 2 * len(self._numbers) + 5  # each stage has its own range of `order`
         models.start_afresh()
@@ -100,7 +102,10 @@ class Trajectory:
         if self._data:
             return self._data.training_rows(number)
         size = self._config.training.global_batch_size
-        made_up = partial(awkward_row, self._config, self.trainer.model.objective, self._vocab)
+        objective = self.trainer.model.objective
+        # A repeated token repeats its rounding, and one flipped route then looks like several.
+        shares = self._is_exact or not objective.is_cross_entropy
+        made_up = partial(awkward_row, self._config, objective, self._vocab, shares)
         parts = self.trainer.deal(range((number - 1) * size, number * size))
         return [list(map(made_up, part)) for part in parts]
 
