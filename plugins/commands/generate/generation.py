@@ -52,7 +52,12 @@ def as_record(options: ModelOptions, prompt: str, chat: bool | None, system: str
     """The prompt as a question, if the model has a chat template, or else as text."""
     if system and chat is False:
         raise LightronError("--system: a system prompt needs the chat template.")
-    if not (tokenizer := resolve_model(options).tokenizer):
+    try:
+        tokenizer = resolve_model(options).tokenizer
+    except LightronError as error:  # this command has flags in the place of a config's keys
+        advice = "set `model.trust_remote_code: true`", "add --trust-remote-code"
+        raise LightronError(str(error).replace(*advice)) from None
+    if not tokenizer:
         raise LightronError(f"{options.name} has no tokenizer, so it cannot read a prompt.")
     has_template = bool(tokenizer.full.chat_template)
     if (chat or system) and not has_template:

@@ -114,7 +114,7 @@ def test_remote_code_runs_only_when_the_config_asks(lightron, tmp_path):
     Tokenizer(None).full.save_pretrained(start)
     assert train(config_for(tmp_path, trust_remote_code=True)) == 0
     (tmp_path / "ran").unlink()
-    assert "cannot load" in lightron("generate", "run", "0", status=2)
+    assert "add --trust-remote-code" in lightron("generate", "run", "0", status=2)
     assert not (tmp_path / "ran").exists()
     lightron("generate", "run", "0", "--max-new-tokens", 1, "--trust-remote-code")
     assert (tmp_path / "ran").exists()
