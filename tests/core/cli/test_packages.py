@@ -59,7 +59,9 @@ def site(tmp_path_factory):
 @pytest.fixture
 def installed(site, monkeypatch):
     monkeypatch.syspath_prepend(site)
-    return site
+    yield site
+    for file in site.glob("*.py"):  # other tests import the examples from their own folders
+        sys.modules.pop(file.stem, None)
 
 
 @pytest.mark.parametrize("text", ["allgather-cp 2, fsdp2 2", "zero1 2"])
@@ -132,7 +134,9 @@ def test_a_new_plugin_installs_and_trains(installed, tmp_path):
     assert listed["options"]["report"]["default"] is True
 
 
-@pytest.mark.parametrize("name", ["source", "form", "kernel", "reporter", "format", "command"])
+@pytest.mark.parametrize(
+    "name", ["source", "form", "kernel", "sampler", "task", "reporter", "format", "command"]
+)
 def test_a_new_component_passes_its_check(installed, tmp_path, name):
     test = installed.parent / f"lightron-my-{name}/test_lightron_my_{name}.py"
     runpy.run_path(str(test))["test_it_conforms"](tmp_path)
