@@ -17,7 +17,7 @@ _TOKENS = 512
 _FEW_TOKENS = 8
 _NARROWEST = 128
 _WORDS = 1024  # in a block of the head
-_OUTPUTS = 32  # in a block of a matrix that meets few tokens
+_OUTPUTS = 96, 32  # in a block of a matrix that meets few tokens
 
 
 class CpuMatmuls(KernelSet):
@@ -51,10 +51,12 @@ def _load_thin(device: torch.device) -> Any:
 def _thin_in_blocks(x: Tensor, weight: Tensor) -> Tensor:
     """Each thread takes whole blocks of the matrix, and multiplies one while it is in the cache."""
     outputs, inputs = weight.shape
-    count, rest = divmod(outputs, _OUTPUTS)
+    large, small = _OUTPUTS  # large blocks are faster, if the threads can share them evenly
+    size = small if outputs % (large * torch.get_num_threads()) else large
+    count, rest = divmod(outputs, size)
     if rest or not (count and x.numel() and weight.is_contiguous()):
         return F.linear(x, weight)
-    blocks = weight.as_strided((count, inputs, _OUTPUTS), (inputs * _OUTPUTS, 1, inputs))
+    blocks = weight.as_strided((count, inputs, size), (inputs * size, 1, inputs))
     products = torch.bmm(x.reshape(1, -1, inputs).expand(count, -1, -1), blocks)
     return products.transpose(0, 1).reshape(*x.shape[:-1], outputs)
 
