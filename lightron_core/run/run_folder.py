@@ -29,6 +29,7 @@ class RunFolder:
         self._is_remote, self._lock = is_url(self._folder), FileLock(self.local / ".lock")
         self._token = world.gather(secrets.token_hex(8).encode())[0]
         self._probe = self._folder / (".owner" if self._is_remote else ".probe")
+        self._uploaded = self._task_files()  # an earlier job's are either uploaded or outdated
         if world.rank == 0:
             with world.watchdog.long_task():
                 self._claim(has_checkpoints)
@@ -59,6 +60,14 @@ class RunFolder:
             raise LightronError(f"another job has taken over {self._folder}")
         for name, content in records.items():
             (self._folder / name).write_bytes(content)
+        for file, written in self._task_files().items() - self._uploaded.items():
+            (self._folder / file.parent.name / file.name).upload(file)
+            self._uploaded[file] = written
+
+    def _task_files(self) -> dict[Path, int]:
+        """Those for an object store, with when each was written."""
+        files = self.local.glob("*/[!.]*.jsonl") if self._is_remote else ()
+        return {file: file.stat().st_mtime_ns for file in files}
 
     def _claim(self, has_checkpoints: bool) -> None:
         try:

@@ -33,7 +33,8 @@ class TaskSetting:
     export: Callable[[bool], Export]
     """For `Sampler.load_weights`."""
     folder: Path | None
-    """Where the first rank may write. None in a program's own Engine."""
+    """Where the first rank may write. None in a program's own Engine. If `output_dir` is a URL,
+    the files `*/*.jsonl` are uploaded to it with each checkpoint."""
     has_prompts: bool
     """Whether the run learns answers to prompts."""
 

@@ -23,6 +23,7 @@ from helpers import (
     train_until_killed,
     wait_for,
 )
+from rl import rl_config
 from rows import first_rows, wide_corpus
 from s3 import Moto, SeaweedFs, serving
 
@@ -226,3 +227,16 @@ def cause_outage(server, outcome, kill_file):
         outcome.append("trained on")
     finally:
         kill_file.touch()
+
+
+def test_rollouts_reach_the_store(s3, tmp_path):
+    train(local := rl_config(tmp_path))
+    for last in (2, 3):
+        train(local.changed(output_dir=RUN, training={"total_steps": last}))
+    uploaded = {
+        path.split("/")[-1]: content for path, content in s3.files.cat(f"{RUN}/rollouts/*").items()
+    }
+    assert uploaded == {
+        path.name: path.read_bytes() for path in local.output_dir.glob("rollouts/*")
+    }
+    assert len(uploaded) == 3
