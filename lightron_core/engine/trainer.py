@@ -37,6 +37,10 @@ MicroBatches = Iterable[Sequence[Row]]
 """This rank's rows of a step, as `Trainer.deal` shares them out."""
 
 
+class CutShort(BaseException):
+    """All ranks raise it at once. It is no error, so a task's or library's handler lets it pass."""
+
+
 def declare_layout(stack: Stack) -> Layout:
     layout = Layout()
     stack.build_mesh(layout=layout)
@@ -72,7 +76,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
             optimizer.set_up(ctx)
             self.optimizer = OptimizerState(ctx, optimizer, config.training)
         self._pending: list[Step] = []
-        self._is_sampling = False
+        self._is_sampling = self._may_stop = False
 
         mesh = ctx.mesh
         self._sums = UnclaimedSums(ctx, overlaps=not stack.may_edit_gradients)
@@ -144,10 +148,20 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
 
     def predict(self, like: Step, receive: Callable[[Any], None]) -> None:
         """Run a step's micro-batches forward, and give `receive` each prediction, not a loss."""
+        self._stop_if_asked()
         counts = like.targets, like.inputs
         step = Step(self.ctx, self.model, like.number, like.batches, *counts, False, like.started)
         with self.model.predicting(receive):
             self.compute(step)
+
+    @contextmanager
+    def stopping_on_request(self) -> Iterator[None]:
+        """Within it, a prediction raises CutShort once any rank has been asked to stop."""
+        self._may_stop = True
+        try:
+            yield
+        finally:
+            self._may_stop = False
 
     @contextmanager
     def sampling(self, reserved_bytes: int = 0) -> Iterator[None]:
@@ -169,6 +183,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
 
         No axis cuts it: ranks that split rows or the sequence each bring a row of their own.
         """
+        self._stop_if_asked()
         batch = collate([row], self.ctx.mesh.layout.length_multiple, self.model.extra_fields)
         self._shard_uncut(ctx=self.ctx, batch=batch)
         batch.move_to(self.ctx.device)
@@ -256,6 +271,13 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
             self.model.after_update(totals.statistics)
         self.drop_gradients()
         self.stack.events.after_update(ctx=self.ctx, step=step, totals=totals)
+
+    def _stop_if_asked(self) -> None:
+        if self._may_stop:
+            requests = torch.tensor(int(self.ctx.activity.stop_reason is not None))
+            self.everyone.all_reduce(requests, "statistics").wait()
+            if requests:
+                raise CutShort
 
     def _obstacle_to_sharing(self, is_wanted: bool) -> str | None:
         unaware = (p.name for p in self.stack.plugins if not p.handles_shared_prompts)

@@ -22,7 +22,7 @@ from lightron_core.data.given import RowMaker
 from lightron_core.data.inputs import whole_records
 from lightron_core.data.prompts import PromptReader
 from lightron_core.engine.step import Step
-from lightron_core.engine.trainer import MicroBatches
+from lightron_core.engine.trainer import CutShort, MicroBatches
 from lightron_core.errors import LightronError
 from lightron_core.run.answering import answers_to
 from lightron_core.run.joining import joined
@@ -190,14 +190,17 @@ class Engine:
                 "eval: the config has no such section. Add `eval: {name: FILE}` or, to a run that "
                 "has not begun, `eval: {holdout: 0.05}`."
             )
-        line: dict[str, Any] = {}
-        with self._own_randomness():
-            if data and options.has_data:
-                if rollouts := self._tasks.rollouts:
-                    line = rollouts.evaluate_prompts(data.evaluation_prompts())
-                elif not (line := evaluation_loss(trainer, data, self.step, may_stop)):
-                    return {}
-            line = {"step": self.step} | line | self._tasks.evaluate()
+        line: dict[str, Any] = {"step": self.step}
+        stopping = trainer.stopping_on_request() if may_stop else nullcontext()
+        try:
+            with self._own_randomness(), stopping:
+                if data and options.has_data and (rollouts := self._tasks.rollouts):
+                    line |= rollouts.evaluate_prompts(data.evaluation_prompts())
+                elif data and options.has_data:
+                    line |= evaluation_loss(trainer, data, self.step, may_stop)
+                line |= self._tasks.evaluate()
+        except CutShort:
+            return {}
         trainer.stack.events.after_evaluation(ctx=trainer.ctx, line=line)
         return line
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightron_core.batches import NO_TARGET, Row
 from lightron_core.engine.step import Totals
-from lightron_core.engine.trainer import Trainer
+from lightron_core.engine.trainer import CutShort, Trainer
 from lightron_core.model.base import Model
 from lightron_core.model.precision import at_least_fp32
 from lightron_core.model.prediction import Prediction
@@ -15,12 +15,22 @@ from lightron_core.run.lines import evaluation_metrics
 from lightron_core.run.reading import RankData
 from lightron_core.run.world import World
 
+_MICRO_BATCHES_AT_ONCE = 64  # they are all on the device together, and a stop waits for them
+
 
 def target_logprobs(
     trainer: Trainer[Model], world: World, rows: list[Row], temperature: float | None = None
 ) -> list[Tensor]:
-    if not rows:
-        return []
+    mesh, training = trainer.ctx.mesh, trainer.ctx.config.training
+    holders = len(mesh.ranks(mesh.splitting("rows")))
+    count = _MICRO_BATCHES_AT_ONCE * training.micro_batch_size * holders
+    parts = (rows[start : start + count] for start in range(0, len(rows), count))
+    return [each for part in parts for each in _logprobs(trainer, world, part, temperature)]
+
+
+def _logprobs(
+    trainer: Trainer[Model], world: World, rows: list[Row], temperature: float | None
+) -> list[Tensor]:
     mesh = trainer.ctx.mesh
     parts = trainer.deal(range(len(rows)))
     step = trainer.start_step(
@@ -59,12 +69,12 @@ def like_its_ids(row: Row, logprobs: Tensor) -> Tensor:
 def evaluation_loss(
     trainer: Trainer[Model], data: RankData, number: int, may_stop: bool
 ) -> dict[str, Any]:
-    """Empty if it `may_stop`, and a request to stop has cut it short."""
+    """If it `may_stop`, a request to stop raises CutShort."""
     parts = data.evaluation_parts()
     by_source: dict[str, list[tuple[int, int, Totals]]] = {}
     for done, (name, numbers) in enumerate(parts, 1):
         step, totals = trainer.evaluate(number, data.evaluation_rows(numbers))
         by_source.setdefault(name, []).append((step.targets, step.count, totals))
         if may_stop and totals.stop and done < len(parts):
-            return {}
+            raise CutShort
     return evaluation_metrics(trainer.model.objective, by_source)

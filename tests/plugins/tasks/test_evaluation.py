@@ -10,7 +10,7 @@ import torch
 import transformers
 import yaml
 from helpers import metrics, save_reference, stack, write_jsonl
-from rl import prompts_file, user_file
+from rl import EVEN, prompts_file, user_file
 
 from lightron_core import Engine, LightronError
 from lightron_core.testing import check_task, evaluate, tiny_config, train
@@ -133,3 +133,36 @@ def test_the_harness_gets_what_it_gets_from_transformers(tmp_path, hub_model, mo
     for name, value in found.items():
         task, metric = name.removeprefix("eval_").split("/")
         assert value == pytest.approx(expected[task][f"{metric},none"], rel=1e-4)
+
+
+STOPPER = """
+from lightron_core import Plugin, hookimpl
+
+class Stopper(Plugin):
+    has_trained = False
+
+    @hookimpl(wrapper=True)
+    def schedule_step(self, ctx, step):
+        self.has_trained |= step.training
+        if self.has_trained and not step.training and ctx.mesh.rank and not ctx.is_resumed:
+            ctx.request_stop("time is up")
+        return (yield)
+"""
+
+
+@pytest.mark.parametrize(("task", "text"), [("answers", "fsdp2 2"), ("choices", "pp 2")])
+def test_a_stop_cuts_a_task_short_and_the_next_launch_makes_it_up(tmp_path, task, text):
+    question = {"input_ids": [1, 2], "choices": [[3], [4]], "answer": 0}
+    options = {"name": write_jsonl(tmp_path / "quiz.jsonl", [question] * 40)}
+    options |= {"reward": EVEN, "max_new_tokens": 3} if task == "answers" else {}
+    plugins = [*stack(text), f"{user_file(tmp_path, STOPPER)}:Stopper"]
+    section = {"tasks": [{task: options}], "interval": 2}
+    config = tiny_config(tmp_path, plugins, "llama", eval=section, training={"micro_batch_size": 1})
+
+    def evaluated():
+        return [line["step"] for line in metrics(config, "eval_quiz/accuracy")]
+
+    train(config)
+    assert evaluated() == [0] and (config.output_dir / "checkpoints/step-2").exists()
+    train(config)
+    assert evaluated() == [0, 2, 4]
