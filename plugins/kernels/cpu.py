@@ -18,6 +18,7 @@ _FEW_TOKENS = 8
 _NARROWEST = 128
 _WORDS = 1024  # in a block of the head
 _OUTPUTS = 96, 32  # in a block of a matrix that meets few tokens
+_IN_BLOCKS, _TRANSPOSED = 12, 48  # on Intel's CPUs, each is the fastest up to so many tokens
 
 
 class CpuMatmuls(KernelSet):
@@ -30,6 +31,7 @@ class CpuMatmuls(KernelSet):
         any_dtype = torch.bfloat16, torch.float32, torch.float64
         yield operations.logits, kernel("blocks", _load_blocks, dtypes=any_dtype)
         yield operations.thin_product, kernel("oneDNN", _load_thin_onednn, dtypes=(torch.float32,))
+        yield operations.thin_product, kernel("MKL", _load_thin_mkl, dtypes=(torch.float32,))
         yield operations.thin_product, kernel("blocks", _load_thin, dtypes=(torch.float32,))
         yield operations.products, kernel("oneDNN", _load_onednn, dtypes=(torch.float32,))
 
@@ -61,6 +63,21 @@ def _thin_in_blocks(x: Tensor, weight: Tensor) -> Tensor:
     return products.transpose(0, 1).reshape(*x.shape[:-1], outputs)
 
 
+def _load_thin_mkl(device: torch.device) -> Any:
+    return _thin_by_mkl if device.type == "cpu" and _is_made_by(b"GenuineIntel") else None
+
+
+def _thin_by_mkl(x: Tensor, weight: Tensor) -> Tensor:
+    """With the matrix as the left factor, MKL takes half the time."""
+    tokens = x.shape[:-1].numel()
+    if tokens <= _IN_BLOCKS:
+        return _thin_in_blocks(x, weight)
+    if tokens > _TRANSPOSED:
+        return F.linear(x, weight)
+    product = weight @ x.reshape(tokens, -1).T
+    return product.T.unflatten(0, x.shape[:-1]).contiguous()
+
+
 def _load_thin_onednn(device: torch.device) -> Any:
     return _thin_by_onednn if device.type == "cpu" and suits_this_cpu() else None
 
@@ -79,13 +96,13 @@ def _load_onednn(device: torch.device) -> Any:
 
 @cache
 def suits_this_cpu() -> bool:
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return onednn_linear is not None and has_avx512 and _is_made_by(b"AuthenticAMD")
+
+
+def _is_made_by(vendor: bytes) -> bool:
     description = Path("/proc/cpuinfo")
-    return (
-        onednn_linear is not None
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and description.exists()
-        and b"AuthenticAMD" in description.read_bytes()
-    )
+    return description.exists() and vendor in description.read_bytes()
 
 
 def matmul_for(x: Tensor, weight: Tensor) -> Any:

@@ -55,8 +55,9 @@ def test_wide_layers_give_the_gradients_of_one_process(tmp_path, plugin):
     assert_equal_to_one_process(config, 2, full=True, precision="fp32")
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 5, 24])
+@pytest.mark.parametrize("tokens", [0, 1, 5, 24, 49])
 @pytest.mark.parametrize("outputs", [0, 64, 70, 192])
 def test_products_of_few_tokens(tokens, outputs):
     x, weight = torch.randn(1, tokens, 50)[..., :37], torch.randn(outputs, 37)
-    torch.testing.assert_close(cpu._thin_by_onednn(x, weight), F.linear(x, weight))
+    for multiply in (cpu._thin_by_onednn, cpu._thin_by_mkl):
+        torch.testing.assert_close(multiply(x, weight), F.linear(x, weight))
