@@ -74,8 +74,9 @@ def _thin_by_mkl(x: Tensor, weight: Tensor) -> Tensor:
         return _thin_in_blocks(x, weight)
     if tokens > _TRANSPOSED:
         return F.linear(x, weight)
-    product = weight @ x.reshape(tokens, -1).T
-    return product.T.unflatten(0, x.shape[:-1]).contiguous()
+    product, outputs = torch.mm(weight, x.reshape(tokens, -1).T), weight.shape[0]
+    transposed = product.as_strided((1, tokens, outputs), (1, 1, tokens))  # in 2D it copies slowly
+    return transposed.contiguous().view(*x.shape[:-1], outputs)
 
 
 def _load_thin_onednn(device: torch.device) -> Any:
