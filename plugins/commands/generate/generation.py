@@ -1,5 +1,6 @@
 """Text from a run or a model, by `Engine.sample`."""
 
+import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -37,6 +38,9 @@ def config_for(
     model: dict[str, Any] = {"name": name, "trust_remote_code": trust_remote_code}
     dataset, own_plugins = {}, []
     if checkpoint := checkpoint_in(as_path(name)):
+        settings = json.loads((checkpoint.model_folder / "config.json").read_bytes())
+        if any("SequenceClassification" in each for each in settings.get("architectures") or ()):
+            raise LightronError(f"{name} scores text, as a reward model does, and writes none.")
         stored = checkpoint.manifest["config"]
         model["router_bias_rate"] = stored["model"].get("router_bias_rate", 0.0)
         dataset["chat_template_kwargs"] = stored["dataset"].get("chat_template_kwargs", {})

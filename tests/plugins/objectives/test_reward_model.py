@@ -86,12 +86,13 @@ def test_it_conforms():
     assert check_objective("reward-model") == []
 
 
-def test_a_classifier_predicts_no_tokens(tmp_path):
+def test_a_classifier_predicts_no_tokens(lightron, tmp_path):
     train(config := tiny_config(tmp_path, [], "llama", objective="reward-model"))
     with Engine(config) as engine, pytest.raises(LightronError, match="predicts no tokens"):
         engine.sample([{"input_ids": [1]}])
     with pytest.raises(LightronError, match="the model writes no text"):
         train(config.changed(logging={"sample": "a"}))
+    assert "writes none" in lightron("generate", config.output_dir, "a", status=2)
     model = {"name": str(export(config.output_dir, tmp_path / "out")), "config": {}}
     with pytest.raises(LightronError, match="score"):
         train(tiny_config(tmp_path / "next", [], model=model))
