@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightron_core.api import LightronError, error_at
+from lightron_core.api import LightronError, error_at, suggest
 from lightron_core.api.data import Record
 from lightron_core.api.family import NO_TARGET
 from lightron_core.api.sampling import Task, TaskSetting
 from lightron_plugins.tasks.records import DataOptions, read_records
+
+_COLUMNS = "prompt", "messages", "text", "input_ids", "system", "choices", "answer"
 
 
 class _Question(NamedTuple):
@@ -31,6 +33,10 @@ class Choices(Task):
 
     def set_up(self, setting: TaskSetting) -> None:
         super().set_up(setting)
+        if unknown := [name for name in self.options.columns if name not in _COLUMNS]:
+            raise self.error(
+                f"columns: it reads no {unknown[0]!r}. {suggest(unknown[0], _COLUMNS)}"
+            )
         records = read_records(self)
         prompts = setting.prompts.read(records)
         self._questions = []

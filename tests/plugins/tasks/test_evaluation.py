@@ -80,6 +80,13 @@ def test_a_bad_question_is_named_before_training(tmp_path, questions, change, ca
     assert not (config.output_dir / "metrics.jsonl").exists()
 
 
+def test_a_misspelt_column_of_a_question_is_refused(tmp_path, questions):
+    records, model = questions
+    options = {"name": write_jsonl(tmp_path / "mc.jsonl", records), "columns": {"anwser": "answer"}}
+    with pytest.raises(LightronError, match="Did you mean 'answer'"):
+        train(tiny_config(tmp_path, [], model=model, eval={"tasks": [{"choices": options}]}))
+
+
 HARNESS_TASKS = {
     "multiple_choice": {"doc_to_choice": "choices", "doc_to_target": "label"},
     "loglikelihood": {"doc_to_target": " {{choices[0]}}"},
