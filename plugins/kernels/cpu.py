@@ -22,7 +22,7 @@ _IN_BLOCKS, _TRANSPOSED = 12, 48  # on Intel's CPUs, each is the fastest up to s
 
 
 class CpuMatmuls(KernelSet):
-    """Products in blocks that stay in the cache, and oneDNN's on AMD CPUs."""
+    """Products in blocks that stay in the cache, oneDNN's on AMD CPUs, and MKL's on Intel's."""
 
     priority = -1
 
