@@ -61,7 +61,7 @@ class RunFolder:
         for name, content in records.items():
             (self._folder / name).write_bytes(content)
         for file, written in self._task_files().items() - self._uploaded.items():
-            (self._folder / file.parent.name / file.name).upload(file)
+            (self._folder / file.parent.name / file.name).write_bytes(file.read_bytes())
             self._uploaded[file] = written
 
     def _task_files(self) -> dict[Path, int]:
