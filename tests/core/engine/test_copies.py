@@ -28,7 +28,7 @@ class OrderByGroup(Plugin):
 def fault_after_some_steps(world, config, makes_equal):
     if not makes_equal:
         GradientCopies.make_equal = lambda _: None
-    run = Trajectory(world, config, Trial(config.output_dir, False, None, False))
+    run = Trajectory(world, config, Trial(config.output_dir, False, None, False, is_exact=True))
     run.run(lambda *_: None)
     return fault_of_state(run.trainer, world.gather)
 
