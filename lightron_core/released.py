@@ -178,6 +178,16 @@ class _CallsEach(list[Callable[[Any], None]]):
         _call(self, step)
 
 
+class ReleasedStack:
+    def after_each_wrap(self: Any, action: Callable[[], None]) -> None:
+        @contextmanager
+        def followed(plugin: str) -> Iterator[None]:
+            yield
+            action()
+
+        self.around_each_wrap(followed)
+
+
 class ReleasedTrainer:
     @cached_property
     def before_passes(self: Any) -> list[Callable[[Any], None]]:

@@ -20,12 +20,12 @@ from lightron_core.engine.dispatch import (
 from lightron_core.engine.plugin import Plugin, Trait
 from lightron_core.engine.registry import Registry
 from lightron_core.errors import LightronError
-from lightron_core.released import CallbackLists
+from lightron_core.released import CallbackLists, ReleasedStack
 
 PLUGINS = Registry("lightron.plugins", Plugin, "plugin")
 
 
-class Stack:
+class Stack(ReleasedStack):
     def __init__(self, choices: Sequence[PluginChoice], *stand_ins: Plugin) -> None:
         """`stand_ins` are a tool's own plugins. They come after the config's."""
         self.plugins = [instantiate(index, choice) for index, choice in enumerate(choices)]

@@ -155,3 +155,17 @@ def test_an_objective_says_in_any_way_that_it_takes_pairs(tmp_path, objective):
         [logprobs] = engine.logprobs([PAIR])
         loss = engine.forward_backward([PAIR, PAIR])["loss"]
     assert len(logprobs) == 3 and math.isclose(loss, -logprobs.sum())
+
+
+class FollowsWraps(Plugin):
+    @hookimpl
+    def wrap_model(self, ctx):
+        self.has_adapters = []
+        ctx.stack.after_each_wrap(
+            lambda: self.has_adapters.append(any(each.declaration.added for each in ctx.ledger))
+        )
+
+
+def test_a_plugin_acts_after_each_later_wrap(tmp_path):
+    with Engine(config_with(tmp_path, FollowsWraps, "lora")) as engine:
+        assert set(engine.trainer.stack.plugins[0].has_adapters) == {True}
