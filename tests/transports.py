@@ -9,7 +9,7 @@ import torch.distributed as dist
 from lightron_core import Handle, Plugin, hookimpl
 from lightron_core.testing import assert_equal_to_one_process
 from lightron_plugins.commands.verify import judge
-from lightron_plugins.reporters import compare
+from lightron_plugins.commands.verify.trajectory import compare
 
 TWO_RANKS = [
     *("tp 2", "cp-ulysses 2", "cp-ring 2", "ep 2, fsdp2 2", "pp 2", "ddp 2"),

@@ -44,7 +44,7 @@ CASES = [
     ("deepseek_v3", {}, "reward-model", "none", "pp 2, fsdp2 2"),
     ("qwen3_moe", BALANCED, {"policy-gradient": {"variant": "gspo"}}, "concat", "ddp 2"),
     ("gemma4_text", {}, {"dpo": {"variant": "simpo"}}, "none", "tp 2"),
-    ("llama4_text", {}, "policy-gradient", "none", "cp-ring 2"),
+    ("smollm3", {}, "policy-gradient", "none", "cp-ring 2"),
     ("mixtral", BALANCED, "dpo", "whole", "pp: {size: 2, schedule: zero-bubble}, ddp 2"),
     ("llama", {}, "policy-gradient", "none", "tp: {size: 2, sequence_parallel: true}, fsdp2 2"),
 ]
