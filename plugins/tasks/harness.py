@@ -70,12 +70,14 @@ class Harness(Task):
                 )
         except (OSError, ValueError) as error:  # its data, or a task that would run model's code
             raise DataFailure(f"{self.place}: {first_line(error)}") from None
-        return {
+        by_task = found["results"] if found else {}  # it tells only a machine's first rank
+        metrics = {
             f"{task}/{name.removesuffix(',none')}": float(value)
-            for task, results in found["results"].items()
+            for task, results in by_task.items()
             for name, value in results.items()
             if isinstance(value, float | int) and "," in name and "_stderr" not in name
         }
+        return dict(self.setting.world.gather(metrics)[0])
 
 
 class _Adapter:
