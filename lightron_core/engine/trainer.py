@@ -274,7 +274,8 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
 
     def _stop_if_asked(self) -> None:
         if self._may_stop:
-            requests = torch.tensor(int(self.ctx.activity.stop_reason is not None))
+            is_asked = self.ctx.activity.stop_reason is not None
+            requests = torch.tensor(int(is_asked), device=self.ctx.device)
             self.everyone.all_reduce(requests, "statistics").wait()
             if requests:
                 raise CutShort
