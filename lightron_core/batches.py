@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightron_core.attachments import ATTACHMENTS, attached_to
 from lightron_core.released import in_extras
 
 NO_TARGET = -100
@@ -33,6 +34,8 @@ class Places:  # no dataclass, which FSDP2 would search for tensors at every lay
     """For one row with shared prompts, [length, (start, stop)]: the indices at which another
     document has the tokens that come before each token's own.
     """
+    sees_until: np.ndarray | None = None
+    """[rows, length]: the last index that each token sees, in layers that let it look ahead."""
     sampling: Any = None
     """While a model writes: the `PromptPass` or `TokenPass` that this is."""
 
@@ -49,6 +52,7 @@ class Places:  # no dataclass, which FSDP2 would search for tensors at every lay
         chosen = np.asarray(columns, dtype=np.int64)
         selected = Places(self.index[chosen], self.document[:, chosen], uncut=self)
         selected.borrowed = None if self.borrowed is None else self.borrowed[chosen]
+        selected.sees_until = None if self.sees_until is None else self.sees_until[:, chosen]
         return selected
 
     @property
@@ -82,11 +86,13 @@ class Batch:
     extras: dict[str, Any] = field(default_factory=dict)
     """What a plugin's `shard_batch` has for its own later use. No cut touches it."""
 
-    # A plugin may copy a batch from the three above, so these two are stored among its extras.
+    # A plugin may copy a batch from the three above, so these are stored among its extras.
     scored = in_extras("scored")
     """From `move_to` on: the flat indices of the tokens that have a target."""
     observed = in_extras("observed")
     """What the objective has kept of its second model's prediction."""
+    attachments = in_extras(ATTACHMENTS)
+    """If it has any: those of each whole row, by the index of their first tokens."""
 
     def __getitem__(self, name: str) -> Tensor:
         return self.fields[name]
@@ -146,7 +152,8 @@ def collate(rows: Sequence[Row], multiple: int, extra_fields: Sequence[str] = ()
         for name, values in row.items():
             if name in (COPIES, START, BORROWED):
                 arrays[name] = np.zeros((*shape, *values.shape[1:]), values.dtype)
-            arrays[name][number, : len(values)] = values
+            if name != ATTACHMENTS:
+                arrays[name][number, : len(values)] = values
     index = np.arange(shape[1])
     positions = arrays["positions"]
     starts = arrays.pop(START, index - positions)
@@ -156,4 +163,7 @@ def collate(rows: Sequence[Row], multiple: int, extra_fields: Sequence[str] = ()
     if SIDE in arrays:
         opens = (places.document == index) & (arrays[SIDE] == 0)
         arrays[EXAMPLE_START] = np.maximum.accumulate(np.where(opens, index, 0), axis=1)
-    return Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, places)
+    batch = Batch({name: torch.from_numpy(array) for name, array in arrays.items()}, places)
+    if any(attached := list(map(attached_to, rows))):
+        batch.attachments = attached
+    return batch

@@ -1,7 +1,16 @@
 """For the author of a source or a form. docs/components.md explains it."""
 
+from lightron_core.attachments import (
+    ATTACHMENTS,
+    Attached,
+    Attachment,
+    attached_to,
+    cut_before,
+    shifted,
+    with_attachments,
+)
 from lightron_core.config.data import SourceOptions
-from lightron_core.data.examples import MAX_RECORD, TOO_LONG, Cell, Record, Tokens
+from lightron_core.data.examples import MAX_RECORD, TOO_LONG, Cell, Record, Tokens, part_of
 from lightron_core.data.form import (
     FORMS,
     ColumnUse,
@@ -16,12 +25,16 @@ from lightron_core.data.tokens import check_highest_id
 from lightron_core.errors import ReadError
 from lightron_core.loading.hub import is_hub_name
 from lightron_core.loading.tokenizer import Tokenizer
+from lightron_core.model.tower import Processor
 from lightron_core.remote import retried
 
 __all__ = [
+    "ATTACHMENTS",
     "FORMS",
     "MAX_RECORD",
     "TOO_LONG",
+    "Attached",
+    "Attachment",
     "Cell",
     "ColumnUse",
     "Findings",
@@ -29,6 +42,7 @@ __all__ = [
     "FormSetting",
     "IdFile",
     "Part",
+    "Processor",
     "ReadError",
     "Reading",
     "Record",
@@ -38,8 +52,13 @@ __all__ = [
     "SourceOptions",
     "Tokenizer",
     "Tokens",
+    "attached_to",
     "check_highest_id",
+    "cut_before",
     "form_for",
     "is_hub_name",
+    "part_of",
     "retried",
+    "shifted",
+    "with_attachments",
 ]

@@ -28,6 +28,7 @@ from lightron_core.model.rotary import Rotary, rotate
 from lightron_core.model.routing import MixtureOfExperts
 from lightron_core.model.spec import Spec, Unsupported, read_spec
 from lightron_core.model.states import PromptPass, PromptSlot, States, TokenPass
+from lightron_core.model.tower import Tower
 from lightron_core.parameters import Init, declare, declare_existing
 
 __all__ = [
@@ -64,6 +65,7 @@ __all__ = [
     "States",
     "TokenMixer",
     "TokenPass",
+    "Tower",
     "Unsupported",
     "activate",
     "at_least_fp32",

@@ -1,5 +1,6 @@
 """For the author of kernels. docs/components.md explains it."""
 
+from lightron_core.engine.gradients import gradient_of
 from lightron_core.engine.opaque import COMPILER, carrying, give_carrier, opaque
 from lightron_core.engine.rounding import rounded
 from lightron_core.model import operations
@@ -23,6 +24,7 @@ __all__ = [
     "fused",
     "generation",
     "give_carrier",
+    "gradient_of",
     "has_bf16",
     "may_vary",
     "opaque",

@@ -14,6 +14,7 @@ from lightron_core.config.training import TrainingOptions
 from lightron_core.console import evaluation_line
 from lightron_core.data.corpus import Corpus
 from lightron_core.data.opening import sampled_document_lengths, short_documents
+from lightron_core.data.survey import settle_tower
 from lightron_core.engine.messages import read_header
 from lightron_core.engine.stack import Stack, changes_model, hooks_of
 from lightron_core.engine.trainer import Trainer, declare_layout
@@ -93,6 +94,7 @@ __all__ = [
     "run_ranks",
     "run_training",
     "sampled_document_lengths",
+    "settle_tower",
     "short_documents",
     "target_logprobs",
     "with_precision",

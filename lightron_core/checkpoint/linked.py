@@ -1,6 +1,6 @@
 """Moves values along links, between a model's parameters and tensors as they are stored."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 
 import torch
@@ -14,19 +14,23 @@ Read = Callable[[dict[str, tuple[Box, Tensor]]], None]
 
 
 def best_links(
-    naming: Naming | None, shapes: Mapping[str, Shape], keys: Collection[str]
+    naming: Naming | None, shapes: Mapping[str, Shape], stored: Mapping[str, Shape]
 ) -> list[Link]:
-    """Of the ways to store these parameters, the one that finds the most among `keys`."""
+    """Of the ways to store these parameters, the one that finds the most among `stored`."""
 
     def found(links: list[Link]) -> int:
-        return sum(link.key.replace("{}", "0") in keys for link in links)
+        return sum(link.key.replace("{}", "0") in stored for link in links)
+
+    def fit(links: list[Link]) -> tuple[int, int]:
+        expected = stored_shapes(links, shapes) if naming and naming.file_joins else {}
+        return found(links), len(expected.items() & stored.items())
 
     own = [Link(name, name) for name in shapes]
     if found(own) == len(own):
         return own
     # A base model's files lack the first word.
     others = naming.forms(shapes) if naming else [[Link(n, n.partition(".")[2]) for n in shapes]]
-    return max([*others, own] if naming else [own, *others], key=found)
+    return max([*others, own] if naming else [own, *others], key=fit)
 
 
 @torch.no_grad()

@@ -64,8 +64,9 @@ def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
         "export_editors": list(identity["plugins"]),
         "permanent": False,
         "is_converted": False,
+        "has_tower": False,
         **{key: [] for key in ("recent_norms", "data_kinds", "in_fp32")},
-        **{key: {} for key in ("commits", "cursors", "streams", "renamed")},
+        **{key: {} for key in ("commits", "cursors", "streams", "renamed", "missed_updates")},
         **dict.fromkeys(["links", "base_changes"]),  # not known
     }
     return (

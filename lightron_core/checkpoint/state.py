@@ -120,6 +120,7 @@ def restore(trainer: Trainer[Model], reader: Reader) -> list[str]:
     if ctx.is_second_model:
         return []
     trainer.optimizer.updates = manifest["updates"]
+    trainer.optimizer.missed.update(manifest["missed_updates"])
     trainer.optimizer.recent_norms.norms.extend(manifest["recent_norms"])
     prefix = f"ranks/{ctx.mesh.rank}/"
     if is_same_layout:
@@ -141,8 +142,8 @@ def _restore_entries(trainer: Trainer[Model], reader: Reader, is_same_layout: bo
     ctx = trainer.ctx
     shapes = {entry.name: entry.shape for entry in trainer.ctx.ledger}
     # A run that began on the family of last resort has that module's tensors.
-    keys = {key.removeprefix(WEIGHTS) for key in reader.shapes if key.startswith(WEIGHTS)}
-    links = {link.name: link for link in best_links(trainer.model.naming, shapes, keys)}
+    stored = {k.removeprefix(WEIGHTS): s for k, s in reader.shapes.items() if k.startswith(WEIGHTS)}
+    links = {link.name: link for link in best_links(trainer.model.naming, shapes, stored)}
     expected = stored_shapes(list(links.values()), shapes)
     direct = {}
     for entry in (entry for entry in ctx.ledger.held() if entry.box.numel):

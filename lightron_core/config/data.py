@@ -17,7 +17,10 @@ from lightron_core.config.options import Options, PluginChoice, dotted, validate
 from lightron_core.errors import LightronError
 
 DEFAULT_SOURCE = "auto"
-_COLUMNS = "text", "messages", "prompt", "completion", "input_ids", "labels", "chosen", "rejected"
+_COLUMNS = (
+    *("text", "messages", "prompt", "completion", "input_ids", "labels"),
+    *("chosen", "rejected", "images"),
+)
 
 
 class SourceOptions(Options):
@@ -45,6 +48,10 @@ class SourceOptions(Options):
     """One example of a .txt file. `auto` is `file` under `concat` packing, else `line`."""
     encoding: str | None = None
     """The encoding of text files, such as `cp1252`. UTF-8, -16 and -32 are detected."""
+    image_folder: str | None = None
+    """Where the relative paths of pictures begin. By default that is the data file's folder."""
+    fetch_images: bool = False
+    """Download the pictures that records name by URL."""
 
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     """The type of the ids in token files that have no header to say so."""
@@ -70,6 +77,10 @@ class SourceOptions(Options):
         except LookupError:
             raise ValueError(f"{encoding!r} is no encoding that Python knows") from None
         return "utf-8-sig" if name == "utf-8" else name
+
+    def for_given_records(self) -> "SourceOptions":
+        """What also holds for records that have the usual columns, and come from no source."""
+        return SourceOptions(image_folder=self.image_folder, fetch_images=self.fetch_images)
 
     @property
     def names(self) -> list[str]:
@@ -113,7 +124,8 @@ class DatasetOptions(SourceOptions):
         given = [key for key, field in fields.items() if getattr(self, key) != field.default]
         if self.mixture and given:
             raise ValueError(f"with `mixture`, `{given[0]}` belongs in each of its items")
-        needs_name = self.mixture or (given and not self.form)  # an Engine may take a form alone
+        of_files = set(given) - {"image_folder", "fetch_images"}
+        needs_name = self.mixture or (of_files and not self.form)  # an Engine may take a form alone
         if needs_name and not all(source.name for source in self.sources):
             raise ValueError("`name` is required: a file, a hub data set or builtin:python")
         if self.packing == "concat" and self.overlong != "truncate":

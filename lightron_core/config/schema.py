@@ -38,6 +38,10 @@ class ModelOptions(Options):
     """What builds it; by default its `model_type`. `transformers` takes that library's module."""
     frozen: list[str] = []
     """Parameters that are not trained, by patterns such as `embed_tokens` or `layers.[0-3]`."""
+    tower: Literal["auto"] | bool = "auto"
+    """Whether to build the model's vision tower. `auto` does if the data begins with pictures."""
+    processor: dict[str, Any] = {}
+    """Keys of the model's image processor, such as `size`. An export keeps them."""
     new_tokens: list[str] = []
     """Special tokens to add to the tokenizer. The embedding grows to hold them."""
     tokenizer: str | None = None

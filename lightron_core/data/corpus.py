@@ -15,6 +15,7 @@ from lightron_core.data.packing import PackedRows
 from lightron_core.data.prepared import PreparedSource
 from lightron_core.data.stream.lane import Cursor
 from lightron_core.data.stream.source import StreamedSource
+from lightron_core.data.survey import settle_tower
 from lightron_core.data.tokens import Progress
 from lightron_core.errors import LightronError
 from lightron_core.loading.source import ModelSource
@@ -36,6 +37,7 @@ class Corpus:
             raise LightronError(
                 "dataset: `name` is required: a file, a hub data set or builtin:python."
             )
+        settle_tower(config, model, {})
         self._config, self._model, self._trains = config, model, trains
         self._rebuilding = threading.Lock()
         self._data = self._open(progress)

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from lightron_core.attachments import Attachment, shifted
 
 MAX_RECORD = 64 << 20
 TOO_LONG = f"one record is past the limit of {MAX_RECORD >> 20} MiB"
@@ -23,6 +26,8 @@ class Record(NamedTuple):
     opens: bool = True
     closes: bool = True
     """A long text may come in parts, of which the first opens and the last closes it."""
+    file: Path | None = None
+    """Relative paths in it begin in this file's folder."""
 
 
 class Cell(str):
@@ -43,6 +48,8 @@ class Tokens:
     """For the objective: one number for each token."""
     record: Record | None = None
     """Columns that come along with it, as JSON. They need `packing: none`."""
+    attachments: dict[int, Attachment] = field(default_factory=dict)
+    """By the index of their first tokens."""
 
 
 RECORD = "record"
@@ -67,7 +74,8 @@ def with_lists(values: Any) -> Any:
 def part_of(tokens: Tokens, start: int, stop: int) -> Tokens:
     labels = None if tokens.labels is None else tokens.labels[start:stop]
     fields = {name: values[start:stop] for name, values in tokens.fields.items()}
-    return Tokens(tokens.ids[start:stop], labels, fields=fields, record=tokens.record)
+    attached = {n - start: each for n, each in tokens.attachments.items() if start <= n < stop}
+    return Tokens(tokens.ids[start:stop], labels, False, fields, tokens.record, attached)
 
 
 def end_to_end(parts: list[Tokens]) -> Tokens:
@@ -75,4 +83,9 @@ def end_to_end(parts: list[Tokens]) -> Tokens:
         return parts[0]
     labels = np.concatenate([part.ids if part.labels is None else part.labels for part in parts])
     fields = {name: np.concatenate([p.fields[name] for p in parts]) for name in parts[0].fields}
-    return Tokens(np.concatenate([part.ids for part in parts]), labels, fields=fields)
+    whole = Tokens(np.concatenate([part.ids for part in parts]), labels, fields=fields)
+    start = 0
+    for part in parts:
+        whole.attachments |= shifted(part.attachments, start)
+        start += len(part.ids)
+    return whole

@@ -12,8 +12,10 @@ from lightron_core.data.examples import Record, Tokens
 from lightron_core.engine.component import Component
 from lightron_core.engine.registry import Registry, fingerprint
 from lightron_core.errors import LightronError, counted, error_at
+from lightron_core.loading.source import ModelSource
 from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.model.objective import Objective
+from lightron_core.model.tower import Processor
 from lightron_core.remote import as_path
 from lightron_core.textfile import open_text
 
@@ -34,6 +36,10 @@ class FormSetting:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     objective: Objective = field(default_factory=lambda: Objective("", "objective", None))
     """Each example must have its `fields` and its number of documents."""
+    processor: Processor | None = None
+    """None unless the model's tower is built."""
+    could_have_tower: bool = False
+    """The model has one, whether it is built or not."""
 
 
 class ColumnUse(NamedTuple):
@@ -112,6 +118,10 @@ class Form(Component):
         """Each record's example, or None for one that is empty. Raise for a bad one."""
         raise NotImplementedError
 
+    def has_attachments(self, record: Record) -> bool:
+        """At a glance. The first records decide whether the model's tower is built."""
+        return False
+
     def key(self) -> list[Any]:
         """JSON that changes when its code or options do."""
         length = [self.setting.seq_length, self.setting.overlong] if self.reads_length else []
@@ -156,6 +166,9 @@ class Rewriter(Form):
 
     def encode(self, records: Sequence[Record]) -> Sequence[Tokens | None]:
         return self._usual.encode([self._rewritten(record) for record in records])
+
+    def has_attachments(self, record: Record) -> bool:
+        return self._usual.has_attachments(self._rewritten(record))
 
     def key(self) -> list[Any]:
         return [*super().key(), *self._usual.key()]
@@ -204,7 +217,7 @@ def make_form(choice: PluginChoice | str, setting: FormSetting, place: str) -> F
 
 
 def setting_of(
-    dataset: DatasetOptions, seq_length: int, tokenizer: Tokenizer | None, objective: Objective
+    dataset: DatasetOptions, seq_length: int, model: ModelSource, objective: Objective
 ) -> FormSetting:
     """For a program's own examples. A source of a mixture replaces `source`."""
     template = dataset.chat_template
@@ -215,13 +228,15 @@ def setting_of(
             raise error_at(template, f"a chat template may have {_MAX_TEMPLATE >> 20} MiB")
         template = text
     return FormSetting(
-        tokenizer,
+        model.tokenizer,
         dataset,
         seq_length,
         dataset.overlong,
         template,
         dataset.chat_template_kwargs,
         objective,
+        None if model.has_tower is False else model.processor,
+        model.processor is not None,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lightron_core.attachments import cut_before, with_attachments
 from lightron_core.batches import NO_TARGET, SIDE, Row
 from lightron_core.data.examples import Record, Tokens, with_lists
 from lightron_core.data.form import Findings, Form, FormSetting, form_for
@@ -73,5 +74,7 @@ class RowMaker:
         }
         for name, values in tokens.fields.items():
             row[name] = values if name == SIDE else np.append(values[1:], 0)
-        kept = None if SIDE in row else self._length  # the last token is only a target
+        row = with_attachments(row, tokens.attachments, np.arange(len(ids)))
+        # The last token is only a target.
+        kept = None if SIDE in row else cut_before(tokens.attachments, self._length, self._length)
         return with_positions_by_side({name: values[:kept] for name, values in row.items()})

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from lightron_core.cache import CachedArray, cached, file_stamps
+from lightron_core.data.attachment_store import AttachmentStore
 from lightron_core.data.examples import Tokens
 from lightron_core.data.form import Findings
 from lightron_core.data.inputs import Input
@@ -19,6 +20,7 @@ _SAMPLES, _SAMPLE_TOKENS = 8, 256  # of each file, by which a resume tells it fr
 
 class TokenFileStore:
     has_labels = False
+    attachments: AttachmentStore | None = None
 
     def __init__(self, data: Input, progress: Progress) -> None:
         options, self._files = data.options, data.records.id_files()

@@ -15,6 +15,7 @@ from lightron_core.data.source import Reading, source_for
 from lightron_core.engine.registry import fingerprint
 from lightron_core.errors import LightronError
 from lightron_core.loading.source import ModelSource
+from lightron_core.remote import as_path
 
 
 class Input:
@@ -29,9 +30,7 @@ class Input:
         """`phase` is the config with the values of the phase that reads it."""
         self.options, self.place, self.vocab_size = options, place, model.vocab_size
         self.dataset, self.objective = phase.dataset, objective_of_data(phase)
-        setting = setting_of(
-            self.dataset, phase.training.seq_length, model.tokenizer, self.objective
-        )
+        setting = setting_of(self.dataset, phase.training.seq_length, model, self.objective)
         self._setting = replace(setting, source=options)
         self._source = source_for(options, place)
         self._hub, self._inherited = model.hub, inherited
@@ -61,6 +60,8 @@ class Input:
     def how_encoded(self) -> list[object]:
         """All that decides which tokens its records become."""
         setting, tokenizer = self._setting, self._setting.tokenizer
+        folder = self.options.image_folder
+        attaching = folder and str(as_path(folder).absolute()), self.options.fetch_images
         return [
             fingerprint(self._source),
             self.form.key(),
@@ -71,6 +72,7 @@ class Input:
             setting.chat_template_kwargs,
             tokenizer and tokenizer.fingerprint(),
             repr(self.objective.fields),
+            *([setting.processor.key(), *attaching] if setting.processor else []),
         ]
 
     def encode(self, records: list[Record]) -> list[tuple[str, Tokens]]:

@@ -125,7 +125,7 @@ class OpenedData:
             epoch_rows=sum(map(len, self.training)),
             eval_rows=eval_rows,
             reads_in_training=self._schedule.has_stream
-            or any(isinstance(r.store, TokenFileStore) for r in self.packed),
+            or any(isinstance(r.store, TokenFileStore) or r.store.attachments for r in self.packed),
             summary=self._summary,
             warnings=list(dict.fromkeys(self._warnings)),
         )

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightron_core.attachments import with_attachments
 from lightron_core.batches import NO_TARGET, SIDE, Row
 from lightron_core.cache import CachedArray, cached
 from lightron_core.config import Config
@@ -24,6 +25,7 @@ from lightron_core.data.tokens import Store
 from lightron_core.model.objective import Objective
 
 Piece = tuple[int, int, bool]
+_Most = Callable[[int, int], int]
 _WINDOW = 8192  # examples that `whole` fits together at a time
 
 
@@ -119,7 +121,7 @@ def make_row(
         row[name] = values.take(index if name == SIDE else index + 1, mode="clip")
     if tokens.record:
         row[RECORD] = np.frombuffer(packed(tokens.record), np.uint8)
-    return with_positions_by_side(row)
+    return with_attachments(with_positions_by_side(row), tokens.attachments, index)
 
 
 def with_positions_by_side(row: Row) -> Row:
@@ -138,13 +140,20 @@ def _write(
     examples = _joined(islice(_selected(store, packing), packing.max_samples))
     examples = _without(examples, taken.find()) if taken else examples
     rows: Iterable[list[Piece]]
+
+    def most_from(start: int, length: int) -> int:
+        """How many of `length` tokens a piece may have, so that it parts no attachment."""
+        if store.attachments is None:
+            return length
+        return store.attachments.cut_before(start + length, packing.seq_length) - start
+
     if packing.method == "concat":
-        rows = _concatenate(examples, packing.seq_length, counts)
+        rows = _concatenate(examples, packing.seq_length, counts, most_from)
     elif packing.method == "whole":
         fit = _best_fit if packing.reorders else _next_fit
-        rows = fit(_shorten(examples, packing, counts), packing.seq_length)
+        rows = fit(_shorten(examples, packing, counts, most_from), packing.seq_length)
     else:
-        rows = ([piece] for piece in _shorten(examples, packing, counts))
+        rows = ([piece] for piece in _shorten(examples, packing, counts, most_from))
     written = 0
     with (
         (folder / "pieces.bin").open("wb") as piece_file,
@@ -205,19 +214,19 @@ def _joined(parts: Iterable[tuple[int, int, bool]]) -> Iterator[tuple[int, int]]
 
 
 def _concatenate(
-    examples: Iterable[tuple[int, int]], width: int, counts: Counter[str]
+    examples: Iterable[tuple[int, int]], width: int, counts: Counter[str], most_from: _Most
 ) -> Iterator[list[Piece]]:
     row: list[Piece] = []
     room = width
     for start, length in examples:
         counts["examples"] += 1
         while length:
-            taken = min(length, room)
-            row.append((start, taken, taken < length))
+            if taken := most_from(start, min(length, room)):
+                row.append((start, taken, taken < length))
             start = start + taken
             length = length - taken
             room = room - taken
-            if not room:
+            if length or not room:
                 yield row
                 row, room = [], width
     if width - room > 1:  # a lone last token has been a target already, and has none itself
@@ -225,7 +234,7 @@ def _concatenate(
 
 
 def _shorten(
-    examples: Iterable[tuple[int, int]], packing: Packing, counts: Counter[str]
+    examples: Iterable[tuple[int, int]], packing: Packing, counts: Counter[str], most_from: _Most
 ) -> Iterator[Piece]:
     width = packing.seq_length
     for start, length in examples:
@@ -235,9 +244,12 @@ def _shorten(
         if overlong and packing.overlong == "drop":
             continue
         is_split = overlong and packing.overlong == "split"
-        offsets = range(0, length - 1, width) if is_split else [0]
-        for offset in offsets:
-            yield start + offset, min(width, length - offset), length - offset > width
+        while True:
+            taken = most_from(start, min(width, length))
+            yield start, taken, taken < length
+            start, length = start + taken, length - taken
+            if not is_split or length < 2:
+                break
 
 
 def _next_fit(pieces: Iterator[Piece], width: int) -> Iterator[list[Piece]]:

@@ -117,6 +117,8 @@ def describe(rows: PackedRows, is_training: bool) -> str:
         f"{facts['tokens']:,} tokens",
         f"{counted(len(rows), 'row')} {filled:.1%} full",
     ]
+    if store.attachments and not packing.holdout:
+        counts.insert(1, counted(store.facts["attachments"], "picture"))
     if facts["overlong"]:
         counts.append(f"{facts['overlong']:,} too long ({packing.overlong})")
     if facts["idle"]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from lightron_core.attachments import Attached, attached_to
 from lightron_core.batches import NO_TARGET, Row
-from lightron_core.config.data import SourceOptions
 from lightron_core.config.schema import Config
 from lightron_core.data.examples import RECORD, Record, unpacked, with_lists
 from lightron_core.data.form import FormSetting, form_for
@@ -26,6 +26,7 @@ class Prompt(NamedTuple):
     ids: list[int]
     values: dict[str, Any]
     """`prompt`, as text, messages or ids, and its record's other columns."""
+    attachments: Attached = {}  # noqa: RUF012
 
 
 def _asking_for_prompts() -> Objective:
@@ -43,7 +44,7 @@ def prompt_in(row: Row) -> Prompt:
     """A prompt's one target stands for the answer."""
     length = int((row["targets"] != NO_TARGET).argmax()) + 1
     record = unpacked(row[RECORD].tobytes())
-    return Prompt(record.place, row["input_ids"][:length].tolist(), record.values)
+    return Prompt(record.place, row["input_ids"][:length].tolist(), record.values, attached_to(row))
 
 
 class PromptReader:
@@ -55,7 +56,10 @@ class PromptReader:
         """For a model that cannot read more tokens at once."""
         self.form = form_for(
             replace(
-                setting, source=SourceOptions(), seq_length=1 << 31, objective=_asking_for_prompts()
+                setting,
+                source=setting.source.for_given_records(),
+                seq_length=1 << 31,
+                objective=_asking_for_prompts(),
             )
         )
 
@@ -78,7 +82,8 @@ class PromptReader:
             if (highest := tokens.ids.max()) >= vocab:
                 cause = f"token id {highest} is outside the model's {vocab} tokens"
                 raise error_at(record.place, cause)
-            prompts.append(Prompt(record.place, tokens.ids[:-1].tolist(), tokens.record.values))
+            ids = tokens.ids[:-1].tolist()
+            prompts.append(Prompt(record.place, ids, tokens.record.values, tokens.attachments))
         return prompts
 
     def new_warnings(self) -> list[str]:

@@ -20,6 +20,11 @@ import numpy as np
 
 from lightron_core.batches import NO_TARGET
 from lightron_core.cache import CachedArray, cached, file_stamps
+from lightron_core.data.attachment_store import (
+    AttachmentStore,
+    AttachmentWriter,
+    stamp_of_attachments,
+)
 from lightron_core.data.examples import Record, Tokens, packed, unpacked
 from lightron_core.data.inputs import Input
 from lightron_core.errors import LightronError
@@ -46,6 +51,7 @@ class Store(Protocol):
     joins: CachedArray
     has_labels: bool
     left_out: int
+    attachments: AttachmentStore | None
 
     def stretch(self, start: int, stop: int) -> Tokens: ...
 
@@ -85,6 +91,7 @@ class TokenStore:
             name: CachedArray(folder / f"field-{number}.bin", np.float32)
             for number, name in enumerate(self.facts["fields"])
         }
+        self.attachments = AttachmentStore(folder) if self.facts.get("attachments") else None
         self._records = self._record_ends = None
         if (folder / "records.bin").exists():
             self._records = CachedArray(folder / "records.bin", np.uint8)
@@ -93,9 +100,9 @@ class TokenStore:
     def stretch(self, start: int, stop: int) -> Tokens:
         labels = self.labels.read(start, stop) if self.has_labels else None
         fields = {name: values.read(start, stop) for name, values in self.fields.items()}
-        return Tokens(
-            self.ids.read(start, stop), labels, fields=fields, record=self._record_at(start)
-        )
+        attached = self.attachments.starting_within(start, stop) if self.attachments else {}
+        ids, record = self.ids.read(start, stop), self._record_at(start)
+        return Tokens(ids, labels, False, fields, record, dict(attached))
 
     def count_labels(self, start: int, stop: int) -> int:
         if not self.has_labels:
@@ -131,16 +138,23 @@ def in_batches(records: Iterator[Record], most: int, characters: int) -> Iterato
 
 
 def _tokenised(data: Input, progress: Progress) -> tuple[Path, Any]:
-    stamps = file_stamps(data.records.files)
+    stamps, origins = file_stamps(data.records.files), data.records.origins()
 
     def build(folder: Path) -> dict[str, Any]:
         try:
-            return _write(folder, data, progress)
+            facts = _write(folder, data, progress)
+            return facts | {"attached": stamp_of_attachments(folder, origins)}
         finally:  # also after an error, which may have come from half a line
             if file_stamps(data.records.files) != stamps:
                 raise _SourceChanged
 
-    return cached("tokens", [data.records.key(), *data.how_encoded()], build)
+    key = [data.records.key(), *data.how_encoded()]
+    for _ in range(_READINGS):
+        folder, facts = cached("tokens", key, build)
+        if (stamp := stamp_of_attachments(folder, origins)) == facts.get("attached"):
+            return folder, facts
+        key.append(stamp)  # a picture has changed since that folder was made
+    raise _SourceChanged
 
 
 def _write(folder: Path, data: Input, progress: Progress) -> dict[str, Any]:
@@ -171,12 +185,14 @@ class _Writer:
         self._labels: BinaryIO | None = None
         self._fields: dict[str, BinaryIO] = {}
         self._records: tuple[BinaryIO, BinaryIO] | None = None
-        self._fields_hash = hashlib.sha256()
+        self._attachments: AttachmentWriter | None = None
+        self._fields_hash, self._attachments_hash = hashlib.sha256(), hashlib.sha256()
         self._hashes = [hashlib.sha256() for _ in range(3)]
         self.facts: dict[str, Any] = {
             "examples": 0,
             "tokens": 0,
             "targets": 0,
+            "attachments": 0,
             "fields": [],
             "highest_id": [-1, ""],  # each with its place, for the error that it may cause later
             "longest": [0, ""],
@@ -188,6 +204,7 @@ class _Writer:
     def content(self) -> str:
         """A hash of what was written, however it was cut into batches."""
         hashes = [*self._hashes, *([self._fields_hash] if self._fields or self._records else [])]
+        hashes += [self._attachments_hash] if self._attachments else []
         return "".join(each.hexdigest()[:_DIGITS] for each in hashes)
 
     def add(self, places: tuple[str, ...], examples: tuple[Tokens, ...]) -> None:
@@ -222,6 +239,12 @@ class _Writer:
 
         for record in filter(None, (example.record for example in examples)):
             self._add_record(record)
+
+        for example, start in zip(examples, (facts["tokens"] + starts).tolist(), strict=True):
+            for index, attachment in sorted(example.attachments.items()):
+                self._attachments = self._attachments or AttachmentWriter(self._open)
+                self._attachments_hash.update(self._attachments.add(start + index, attachment))
+                facts["attachments"] += 1
 
         joins = np.array([example.joins for example in examples])
         self._joins.write(joins.data)

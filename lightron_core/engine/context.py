@@ -14,7 +14,7 @@ from lightron_core.engine.activity import Activity
 from lightron_core.engine.component import Component
 from lightron_core.engine.group import Handle, Request
 from lightron_core.engine.layout import Layout
-from lightron_core.engine.ledger import Ledger
+from lightron_core.engine.ledger import Entry, Ledger
 from lightron_core.engine.mesh import Mesh
 from lightron_core.engine.protocols import Chunk
 from lightron_core.released import ReleasedContext
@@ -69,6 +69,8 @@ class Context(ReleasedContext):
         self.is_resumed = is_resumed
         """True if the run has a checkpoint, so that it needs no first values."""
         self.activity: Activity = trained.activity if trained else Activity()
+        self.optional_entries: list[Entry] = []
+        """After set-up: the trained ones that only attachments use."""
 
         # The seams.
         self.chunks = [Chunk(range(len(model.blocks())), first=True, last=True)]

@@ -78,7 +78,7 @@ class WholeMatrices:
         rank = self._group.index
         to_owners, to_holders = _Exchange(self._group), _Exchange(self._group)
         owned: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-        for matrix in self._matrices:
+        for matrix in (each for each in self._matrices if each.entry in parts):
             part = parts[matrix.entry]
             if part.ndim == 3:
                 part = part[matrix.layer]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -54,7 +55,10 @@ class Optimizer(Component):
         return ()
 
     def update(self, ctx: Context, updates: Sequence[Update], count: int) -> None:
-        """Change the weights and the state in place. `count` numbers the updates from 1."""
+        """Change the weights and the state in place. `count` numbers their updates from 1.
+
+        A tower sits out the steps without pictures, and then comes in a call of its own.
+        """
         raise NotImplementedError
 
 
@@ -69,6 +73,8 @@ class OptimizerState:
         self._state: dict[Entry, dict[str, Tensor]] = {}
         self._groups = _find_groups(ctx.ledger, training.parameter_groups)
         self.updates = 0
+        self.missed: Counter[str] = Counter()
+        """By an entry's name: the updates that left it out, since their steps did not use it."""
         self.recent_norms = RecentNorms(training.skip_spikes)
 
     @property
@@ -91,8 +97,10 @@ class OptimizerState:
         return self._state[entry]
 
     @torch.no_grad()
-    def apply(self, learning_rate: float, clip_factor: float) -> None:
-        entries = self._ctx.ledger.trained()
+    def apply(
+        self, learning_rate: float, clip_factor: float, unused: Collection[Entry] = ()
+    ) -> None:
+        entries = [entry for entry in self._ctx.ledger.trained() if entry not in unused]
         # One that got no gradient takes zeros, as it would from a sum over ranks.
         gradients = [gradient_of(entry.tensor) for entry in entries]
         if gradients and clip_factor < 1:
@@ -108,7 +116,11 @@ class OptimizerState:
             for entry, gradient in zip(entries, gradients, strict=True)
         ]
         self.updates += 1
-        self._optimizer.update(self._ctx, updates, self.updates)
+        self.missed.update(entry.name for entry in unused)
+        used = (entry for entry in self._ctx.ledger if entry.trainable and entry not in unused)
+        for missed in sorted({self.missed[entry.name] for entry in used}):  # alike on all ranks
+            alike = [each for each in updates if self.missed[each.entry.name] == missed]
+            self._optimizer.update(self._ctx, alike, self.updates - missed)
 
     def _rate_and_decay(self, entry: Entry, rate: float) -> tuple[float, float]:
         training = self._ctx.config.training

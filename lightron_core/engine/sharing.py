@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lightron_core.attachments import ATTACHMENTS
 from lightron_core.batches import BORROWED, COPIES, NO_TARGET, START, Row
 
 _SHORTEST = 4  # tokens that are worth borrowing
@@ -42,6 +43,8 @@ def with_shared_prompts(
 ) -> Sequence[Sequence[Row]]:
     """As many micro-batches, of which the last may now be empty. Unchanged if little is shared."""
     rows = [row for each in micro_batches for row in each]
+    if any(ATTACHMENTS in row for row in rows):  # equal ids would not mean equal prompts
+        return micro_batches
     found = [(row, _documents(row)) for row in rows]
     documents = [document for _, own in found for document in own]
     if sum(bool(document.prompt) for document in documents) < 2:

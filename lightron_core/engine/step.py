@@ -13,17 +13,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from lightron_core.batches import Batch
+from lightron_core.batches import Batch, to_device
 from lightron_core.engine.context import Context
 from lightron_core.engine.layout import TOKENS
 from lightron_core.engine.ledger import Entry
 from lightron_core.engine.protocols import Chunk, Result
 from lightron_core.engine.rates import learning_rate
+from lightron_core.engine.reach import are_reached
 from lightron_core.engine.trainable import Trainable
 from lightron_core.errors import LightronError
 from lightron_core.released import HasStatistics, ReleasedStep
 
 Part = Literal["all", "inputs", "weights"]
+USES = "uses"
+"""A statistic: for each of `Context.optional_entries`, the passes that have used it."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,8 @@ class Step(ReleasedStep):
         self.loss, self.aux_loss = zeros(()), zeros(())
         self.statistics = {name: zeros(shape) for name, shape in model.statistics.items()}
         """Sums that the model and the objective declare by name; so far over this rank alone."""
+        if training and ctx.optional_entries:
+            self.statistics[USES] = zeros(len(ctx.optional_entries))
         self._added_losses: list[Tensor] | None = None
         self._ctx, self._events = ctx, ctx.stack.events
         self._model = model
@@ -143,6 +148,10 @@ class Step(ReleasedStep):
             objective = self._total_loss(output, added)
         for name, at, value in output.statistics:
             self.statistics[name][at] += value.detach()
+        if USES in self.statistics and chunk.first and self.batches[index].attachments:
+            optional = [e.parameter if e.held else None for e in self._ctx.optional_entries]
+            uses = torch.tensor(are_reached(optional, [*output.hidden, objective]))
+            self.statistics[USES] += to_device(uses, self._ctx.device)
         if self.training:
             deferred_loss = output.loss if self.defers_loss else None
             self._passes[chunk, index] = _Pass(inputs, output.hidden, objective, deferred_loss)

@@ -28,7 +28,7 @@ from lightron_core.engine.optimizer import Optimizer, OptimizerState
 from lightron_core.engine.rounding import keeping_rounded_copies, settle_parameters
 from lightron_core.engine.sharing import with_shared_prompts
 from lightron_core.engine.stack import Stack
-from lightron_core.engine.step import Step, Totals
+from lightron_core.engine.step import USES, Step, Totals
 from lightron_core.engine.trainable import Trainable
 from lightron_core.released import ReleasedTrainer, noting_changes
 
@@ -185,9 +185,11 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         """
         self._stop_if_asked()
         batch = collate([row], self.ctx.mesh.layout.length_multiple, self.model.extra_fields)
+        batch.places.sampling = sampling
+        self.model.prepare(batch)
         self._shard_uncut(ctx=self.ctx, batch=batch)
         batch.move_to(self.ctx.device)
-        batch.places.sampling = sampling
+        batch.places.sampling = sampling  # again, since a plugin may have replaced the places
         step = Step(self.ctx, self.model, 0, [batch], 0, 0, False, time.perf_counter())
         with self.model.predicting(receive):
             self.compute(step)
@@ -206,6 +208,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         batches = [collate(each, multiple, self.model.extra_fields) for each in rows]
         counts = torch.zeros(len(batches), 4, dtype=torch.long)
         for batch, own in zip(batches, counts, strict=True):
+            self.model.prepare(batch)
             self.stack.shard_batch(ctx=ctx, batch=batch)
             own[0] = (batch["targets"] != NO_TARGET).sum()
             own[1] = (batch["positions"] != PADDING).sum()
@@ -267,7 +270,9 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         if not step.is_skipped:
             highest = self.ctx.config.training.max_grad_norm or math.inf
             step.clip_factor = min(1.0, highest / (totals.grad_norm + 1e-6))
-            self.optimizer.apply(step.learning_rate, step.clip_factor)
+            uses = zip(self.ctx.optional_entries, totals.statistics.get(USES, ()), strict=True)
+            unused = dict.fromkeys(entry for entry, count in uses if not count)
+            self.optimizer.apply(step.learning_rate, step.clip_factor, unused)
             self.model.after_update(totals.statistics)
         self.drop_gradients()
         self.stack.events.after_update(ctx=self.ctx, step=step, totals=totals)
@@ -309,4 +314,7 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         settle_parameters(ctx)
         self.stack.around_each_wrap(one_plugin)
         self.stack.wrap_model(ctx=ctx, model=model)
+        ctx.optional_entries += [
+            e for e in ctx.ledger if e.trainable and model.needs_attachments(e)
+        ]
         model.finish_set_up(ctx)

@@ -40,6 +40,8 @@ def build_model(
         warnings += source.last_resort.warnings()
         model = source.last_resort.build_whole(dtype, device, source.options.trust_remote_code)
     _freeze(model, source.options.frozen)
+    if source.options.processor and not source.has_tower:
+        warnings.append("model.processor changes only the export, since the tower is not built")
     return model.double() if dtype == torch.float64 else model, warnings
 
 
@@ -85,8 +87,13 @@ def _check_last_resort(source: ModelSource, stack: Stack, seq_length: int, reaso
 
 def _freeze(model: Model, patterns: list[str]) -> None:
     named = dict(model.named_parameters())
+    shapes = {name: tuple(parameter.shape) for name, parameter in named.items()}
+    links = model.naming.state_dict(shapes) if model.naming and patterns else []
     for pattern in patterns:
-        if not (matching := [name for name in named if name_matches(name, pattern)]):
+        matching = [name for name in named if name_matches(name, pattern)]
+        # transformers' names, such as `language_model`, serve where ours have no such word.
+        matching = matching or [link.name for link in links if name_matches(link.key, pattern)]
+        if not matching:
             words = {word for name in named for word in name.split(".") if not word.isdigit()}
             raise LightronError(
                 f"model.frozen: no parameter matches {pattern!r}. {suggest(pattern, words)}"

@@ -1,16 +1,19 @@
 """The `model` section resolved: transformers' config, its family, and where its files are."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lightron_core.attachments import Attachment
 from lightron_core.config.schema import LAST_RESORT, ModelOptions
 from lightron_core.errors import LightronError
 from lightron_core.loading.hub import Hub, small_files
 from lightron_core.loading.settings import make_config
 from lightron_core.loading.tokenizer import Tokenizer, find_tokenizer
 from lightron_core.model.family import FAMILIES, Family, LastResort
+from lightron_core.model.tower import Processor
 from lightron_core.remote import as_path
 from lightron_core.textfile import read_json
 
@@ -33,6 +36,8 @@ class ModelSource:
     """Its vocabulary is larger than in its own files."""
     real_vocab: int | None = None
     """For a teacher that is padded to its student's size: how many tokens it has itself."""
+    has_tower: bool | None = None
+    """Whether its tower is built. None until the data has been looked at."""
 
     @property
     def vocab_size(self) -> int:
@@ -45,6 +50,27 @@ class ModelSource:
         assert isinstance(family, LastResort)
         family.config = self.config
         return family
+
+    @cached_property
+    def processor(self) -> Processor | None:
+        """None for a model that reads only text."""
+        maker = self.family or self.last_resort
+        processor = maker.make_processor(self.folder, self.options.processor)
+        if processor is None and (self.options.processor or self.options.tower is True):
+            key = "processor" if self.options.processor else "tower"
+            raise LightronError(f"model.{key}: this {self.config.model_type} reads no pictures.")
+        return processor
+
+    def use_tower(
+        self, has_tower: bool, cost_per_token: float = 1.0, samples: Sequence[Attachment] = ()
+    ) -> None:
+        self.has_tower = has_tower
+        if has_tower and (processor := self.processor):
+            processor.cost_per_token, processor.samples = cost_per_token, samples
+            for family in filter(None, (self.family, self.last_resort)):
+                family.processor = processor
+            if self.tokenizer:
+                self.tokenizer.take_processors_template()
 
     @property
     def is_wrapper(self) -> bool:

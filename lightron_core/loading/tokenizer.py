@@ -65,6 +65,11 @@ class Tokenizer:
         start = self.full.bos_token_id if self.folder else None
         return [start] if start is not None and self.full("a").input_ids[0] == start else []
 
+    def take_processors_template(self) -> None:
+        """With pictures it is the one that counts, even if the tokenizer has another."""
+        if self.folder and (path := self.folder / _PROCESSORS_TEMPLATE).exists():
+            self.full.chat_template = read_json(path).get("chat_template")
+
     def fingerprint(self) -> str:
         if not self.folder:
             return " ".join(["bytes", *self.new_tokens])

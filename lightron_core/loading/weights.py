@@ -13,7 +13,7 @@ from lightron_core.checkpoint.folder import Checkpoint, checkpoint_in
 from lightron_core.checkpoint.linked import best_links, read_linked
 from lightron_core.checkpoint.origin import Origin
 from lightron_core.checkpoint.storage import CheckpointWeights
-from lightron_core.checkpoint.tensor_files import SafetensorsWeights, weight_files
+from lightron_core.checkpoint.tensor_files import SafetensorsWeights, TypedTensor, weight_files
 from lightron_core.engine.context import Context
 from lightron_core.engine.layout import even_share
 from lightron_core.engine.ledger import Entry
@@ -23,7 +23,7 @@ from lightron_core.loading.hub import WEIGHT_FILES
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.base import Model
 from lightron_core.model.decoder import Decoder
-from lightron_core.model.naming import PREFIXES, Link, stored_shapes
+from lightron_core.model.naming import PREFIXES, TOWER, Link, stored_shapes
 from lightron_core.model.scores import SCORE, STORED_SCORE
 from lightron_core.parameters import initialise
 from lightron_core.remote import as_path
@@ -38,6 +38,22 @@ class Weights(Protocol):
     def shapes(self) -> dict[str, tuple[int, ...]]: ...
     def fingerprint(self) -> str: ...
     def read(self, targets: dict[str, tuple[Box, Tensor]]) -> None: ...
+
+
+class _Joined:
+    def __init__(self, stored: Weights, more: dict[str, TypedTensor]) -> None:
+        self._stored, self._more = stored, more
+        self.shapes = stored.shapes | {name: tensor.shape for name, tensor in more.items()}
+
+    def fingerprint(self) -> str:
+        return self._stored.fingerprint()
+
+    def read(self, targets: dict[str, tuple[Box, Tensor]]) -> None:
+        for name, (box, target) in targets.items():
+            if name in self._more:
+                target.copy_(self._more[name].load()[box.slices])
+            else:
+                self._stored.read({name: (box, target)})
 
 
 def twin_names(model: Model, entry: Entry) -> list[str]:
@@ -144,13 +160,24 @@ class FirstWeights:
         self.earlier_run = checkpoint
         self._base_changes.append(f"{name} is a run, which peft cannot load")
         stored = CheckpointWeights(checkpoint)
-        _, unused = self._match(stored)
-        carried = {key: stored.tensor(key) for key in unused}
-        origin = Origin.of(checkpoint) or replace(self.origin, carried=carried)
+        origin = Origin.of(checkpoint)
+        _, unused = self._match(self._with_carried_tower(stored, origin) if origin else stored)
+        origin = origin or replace(self.origin, carried={key: stored.tensor(key) for key in unused})
         if self._has_new_head:
             links = [link for link in origin.links if not link.key.endswith(_VOCABULARY_HEAD)]
             origin.links = list(dict.fromkeys([*links, Link(SCORE, STORED_SCORE)]))
         return origin
+
+    def _with_carried_tower(self, stored: Weights, origin: Origin) -> Weights:
+        """A run on text has carried the tower along. It now moves from there into the model."""
+        shapes = {e.name: e.shape for e in self._ctx.ledger if e.name.startswith(TOWER)}
+        links = best_links(
+            self._model.naming, shapes, {k: t.shape for k, t in origin.carried.items()}
+        )
+        if not (links := [link for link in links if link.key in origin.carried]):
+            return stored
+        origin.links += links
+        return _Joined(stored, {link.name: origin.carried.pop(link.key) for link in links})
 
     def _match(self, stored: Weights) -> tuple[list[Link], list[str]]:
         """The links of all stored parameters, tied twins included, and the other stored keys."""
@@ -204,8 +231,8 @@ class FirstWeights:
         if re.fullmatch(f"{_DERIVED}|{naming.carried if naming else 'mtp[.].*'}", key):
             return True
         if self.source.is_wrapper and naming:  # all that stands beside the decoder
-            inside = *PREFIXES["wrapped"], *PREFIXES["wrapped first"], "model.layers."
-            if not key.startswith(inside):
+            inside = *PREFIXES["wrapped"], *PREFIXES["wrapped first"], *PREFIXES["text model"]
+            if not key.startswith((*inside, "model.layers.", TOWER)):
                 return True
         # Layers that predict further tokens may be stored after the last.
         layer = re.search(r"\blayers\.(\d+)\.", key)

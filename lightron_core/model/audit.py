@@ -13,6 +13,7 @@ from lightron_core.errors import LightronError
 from lightron_core.model.attention.module import Attention
 from lightron_core.model.declarations import Region, TokenMixer
 from lightron_core.model.norm import RmsNorm
+from lightron_core.model.tower import Tower
 from lightron_core.torch_private import count_forward_hooks
 
 
@@ -21,6 +22,23 @@ def audit(model: nn.Module, ctx: Context, is_plain: bool) -> None:
     _check_token_mixers(model, ctx, is_plain)
     if not is_plain:
         _check_cut_weights(model, ctx)
+        _check_attachments(model, ctx)
+
+
+def _check_attachments(model: nn.Module, ctx: Context) -> None:
+    modules = list(model.modules())
+    for tower in (module for module in modules if isinstance(module, Tower)):
+        for axis in ctx.mesh.splitting("weights"):
+            if axis.size > 1 and axis.name not in tower.claimed:
+                raise _plugin_of(axis, ctx).error("splits weights, and does not claim the tower.")
+    looking_ahead = [each for each in modules if isinstance(each, Attention) and each.looks_ahead]
+    for plugin in (plugin for plugin in ctx.stack.plugins if not plugin.handles_shared_prompts):
+        changed = _changed_by(plugin, ctx, dict(model.named_modules()))
+        if any(each.is_replaced and each in changed for each in looking_ahead):
+            raise plugin.error(
+                "changes attention in which a picture sees itself both ways. A plugin that leaves "
+                "masks to `attend_forward` says so with `handles_shared_prompts`."
+            )
 
 
 def _check_token_mixers(model: nn.Module, ctx: Context, is_plain: bool) -> None:

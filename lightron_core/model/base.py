@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightron_core.attachments import Attached
 from lightron_core.batches import NO_TARGET, SIDE, Batch
 from lightron_core.engine.context import Context
 from lightron_core.engine.group import Group
+from lightron_core.engine.ledger import Entry
 from lightron_core.engine.protocols import Backlog, Chunk
-from lightron_core.errors import LightronError
+from lightron_core.errors import LightronError, error_at
 from lightron_core.model.naming import Naming
 from lightron_core.model.objective import Objective, Terms
 from lightron_core.model.prediction import Logits, Prediction
+from lightron_core.model.tower import Tower
 from lightron_core.released import ReleasedModel
 
 
@@ -45,6 +48,9 @@ class Model(nn.Module, ReleasedModel):
     naming: Naming | None = None
     """How its parameters differ from transformers' tensors, if they do."""
 
+    towers: Sequence[Tower] = ()
+    """What encodes attachments, also if another pipeline stage holds it."""
+
     def __init__(self, config: Any, compute_dtype: torch.dtype) -> None:
         super().__init__()
         self.config = config
@@ -70,6 +76,16 @@ class Model(nn.Module, ReleasedModel):
         """Those after the layers whose gradients are final once backward has left them."""
         return []
 
+    def prepare(self, batch: Batch) -> None:
+        """Add what its forward pass needs to a whole micro-batch, on the host, before any cut."""
+        if batch.attachments and not self.towers:
+            first = next(each for row in batch.attachments for each in row.values())
+            raise error_at(first.place, "it has a picture, and this model has no tower")
+
+    def needs_attachments(self, entry: Entry) -> bool:
+        """Whether a pass on text alone leaves `entry` unused."""
+        return entry.inside(Tower) is not None
+
     def forward(self, batch: Batch, chunk: Chunk, inputs: Sequence[Tensor]) -> Output:
         raise NotImplementedError
 
@@ -78,7 +94,11 @@ class Model(nn.Module, ReleasedModel):
         raise NotImplementedError
 
     def generate(
-        self, prompts: list[list[int]], most: int, choose: Callable[[Tensor], Any]
+        self,
+        prompts: list[list[int]],
+        most: int,
+        choose: Callable[[Tensor], Any],
+        attachments: Sequence[Attached] = (),
     ) -> None:
         """For a model that is no `Decoder`: add at `most` tokens to prompts of one length.
 

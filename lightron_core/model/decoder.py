@@ -168,7 +168,7 @@ class Decoder(Model):
 
     def flops_per_token(self, seq_length: int) -> float:
         layers = (self.layer_flops(number, seq_length) for number in range(self.spec.layers))
-        return sum(layers) + self.spec.head_flops
+        return sum(layers) + self.spec.head_flops + sum(t.flops_per_token() for t in self.towers)
 
     def finish_set_up(self, ctx: Context) -> None:
         audit(self, ctx, self.is_plain)

@@ -15,6 +15,7 @@ from lightron_core.model.decoder import Decoder
 from lightron_core.model.layers import Layer
 from lightron_core.model.naming import Naming
 from lightron_core.model.spec import Spec, read_spec
+from lightron_core.model.tower import Processor
 
 
 class Family(Component):
@@ -22,6 +23,8 @@ class Family(Component):
 
     config: Any
     """transformers' config of the model. It is set before any method but `defaults` is called."""
+    processor: Processor | None = None
+    """It is set before `build` if the model is to have its tower."""
     config_class: ClassVar[type | None] = None
     """For a `model_type` that transformers does not have: a subclass of its PreTrainedConfig."""
     other_types: ClassVar[Collection[str]] = ()
@@ -52,6 +55,14 @@ class Family(Component):
 
     def build(self, spec: Spec, dtype: torch.dtype) -> Decoder:
         return self.decoder_class(self.text_config, spec, dtype, self.layer, self.rotary(spec))
+
+    def make_processor(self, folder: Path | None, options: Mapping[str, Any]) -> Processor | None:
+        """For a model with a tower. `options` override the settings in the model's `folder`."""
+        return None
+
+    def shrunk_tower(self, hidden_size: int) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+        """For `verify`: the keys of `model.config` and `model.processor` for a small tower."""
+        return {}, {}
 
     def shrunk(self, layers: int) -> Mapping[str, Any]:
         """For `verify`: small values for its own sizes, in a model of `layers` layers."""

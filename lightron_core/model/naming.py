@@ -12,13 +12,16 @@ from itertools import product
 
 Shape = tuple[int, ...]
 Renames = tuple[tuple[str, str], ...]
-# Where decoder and head stand: alone, beside a vision tower in two ways, or as a base model.
+# Where decoder and head stand: alone, beside a vision tower in three ways, or as a base model.
 PREFIXES = {
     "alone": ("model.", "lm_head."),
     "wrapped": ("model.language_model.", "lm_head."),
     "wrapped first": ("language_model.model.", "language_model.lm_head."),
+    "text model": ("model.text_model.", "lm_head."),
     "base": ("", "lm_head."),
 }
+TOWER = "tower."
+"""A decoder's tower has transformers' modules under this name."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,8 @@ class Naming:
     """Keys of PREFIXES."""
     carried: str = r"mtp\..*"
     """Matches the stored tensors that training on text does not use, and an export keeps."""
+    file_joins: tuple[Join, ...] = ()
+    """Some of its files have these in the place of `joins`, which only the shapes show."""
 
     def state_dict(self, shapes: Mapping[str, Shape]) -> list[Link]:
         return self._links(shapes, False, (), self.place)
@@ -94,6 +99,8 @@ class Naming:
         places = dict.fromkeys([self.file_place, *PREFIXES])
         for form in product(apart, dict.fromkeys([self.file_renames, ()]), places):
             yield self._links(shapes, *form)
+        if self.file_joins:
+            yield from replace(self, joins=self.file_joins, file_joins=()).forms(shapes)
 
     def _links(
         self, shapes: Mapping[str, Shape], apart: bool, file_renames: Renames, prefixes: str
@@ -102,8 +109,9 @@ class Naming:
         for join in reversed(self.joins if apart else (*self.joins, _EXPERTS)):
             links |= _joined(join, shapes)
         trunk, head = PREFIXES[prefixes]
+        beside = "model." if trunk.startswith("model.") else ""
         one_by_one = (r"(experts)\.((?:gate|up|down)_proj)$", r"\1.{}.\2.weight")
-        placed = ((r"^model\.", trunk), (r"^lm_head\.", head))
+        placed = ((r"^model\.", trunk), (r"^lm_head\.", head), (f"^{re.escape(TOWER)}", beside))
         rules = [*self.renames, *([one_by_one] if apart else []), *file_renames, *placed]
         return [replace(link, key=_renamed(link.key, rules)) for link in links.values()]
 

@@ -37,8 +37,12 @@ class Rotary(nn.Module):
 
     def forward(self, positions: Tensor, dtype: torch.dtype) -> Phases:
         """The cosines and sines, each [rows, length, 1, head_dim / 2]."""
-        angles = positions[..., None, None] * self.frequencies.to(at_least_fp32(dtype))
+        angles = self.by_frequency(positions) * self.frequencies.to(at_least_fp32(dtype))
         return (angles.cos() * self.gain).to(dtype), (angles.sin() * self.gain).to(dtype)
+
+    def by_frequency(self, positions: Tensor) -> Tensor:
+        """[rows, length, 1, 1], or with a position for each frequency."""
+        return positions[..., None, None]
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightron_core.attachments import Attached
+
 
 class States:
     """A tensor for each thing that a token mixer keeps, made when it first asks."""
@@ -84,6 +86,8 @@ class TokenPass:
     """[those slots]. Further columns of the row are padding."""
     reach: int
     """No position is this high. Like the number of slots it is rounded up, so shapes are few."""
+    attachments: Sequence[Attached] = ()
+    """Those of each slot's prompt."""
 
     def padded(self, values: Tensor, like: Tensor) -> Tensor:
         """[slots, ...] as a row with as many columns as `like` has."""

@@ -24,7 +24,8 @@ def answers_to(
             cause = f"the prompt has {len(prompt.ids)} tokens, but the model reads {limit}"
             raise error_at(prompt.place, cause)
         seeds = [stable_seed("sample", seed, number, sample) for sample in range(count)]
-        queries.append(Query(prompt.ids, seeds, min(room, options.max_new_tokens), stop_ids))
+        most = min(room, options.max_new_tokens)
+        queries.append(Query(prompt.ids, seeds, most, stop_ids, prompt.attachments))
     groups = sampler.start(queries, options)()
     for answer in (answer for group in groups for answer in group):
         answer.text = reader.text(answer.ids)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from lightron_core.config import Config
 from lightron_core.config.training import TrainingOptions
+from lightron_core.data.survey import settle_tower
 from lightron_core.engine.context import Context
 from lightron_core.engine.mesh import Mesh
 from lightron_core.engine.optimizer import OPTIMIZERS
@@ -22,6 +23,7 @@ from lightron_core.model.decoder import Decoder
 from lightron_core.model.objective import make_objective
 from lightron_core.released import posted_summary
 from lightron_core.run.identity import has_same_plugins
+from lightron_core.run.resuming import newest_manifest
 
 
 class Assembly:
@@ -54,6 +56,7 @@ def assemble(
     """Apply the stack to the model. `manifest` is that of the run's newest checkpoint."""
     stack = stack or Stack(config.plugins)
     optimizer = OPTIMIZERS.make(config.optimizer, f"optimizer {config.optimizer.name}")
+    settle_tower(config, source, newest_manifest(config) if manifest is None else manifest)
     model, warnings = build_model(config.training, source, device, stack)
     model.train_for(make_objective(config.objective))
     if model.objective.head_labels and not isinstance(model, Decoder):

@@ -15,7 +15,6 @@ from lightron_core.batches import Row
 from lightron_core.checkpoint.folder import CheckpointFolder
 from lightron_core.checkpoint.locations import is_there
 from lightron_core.config import Config
-from lightron_core.config.data import SourceOptions
 from lightron_core.config.options import validate
 from lightron_core.config.training import TrainingOptions
 from lightron_core.data.given import RowMaker
@@ -275,7 +274,7 @@ class Engine:
     def _row_maker(self) -> RowMaker:
         setting = self._state.form_setting
         if self._tasks.rollouts:  # the data's form and columns are those of prompts
-            setting = replace(setting, source=SourceOptions())
+            setting = replace(setting, source=setting.source.for_given_records())
         return RowMaker(setting, self._state.models.source.vocab_size)
 
     def _rows(self, make: Callable[[Examples], list[Row]], examples: Examples) -> list[Row]:

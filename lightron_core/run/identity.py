@@ -34,6 +34,7 @@ def of_model(weights: FirstWeights) -> Identity:
         "config": _meant(weights.source.config.to_dict()),
         "first_weights": weights.fingerprint(),
         "router_bias_rate": weights.source.options.router_bias_rate,
+        "processor": (weights.source.has_tower and weights.source.options.processor) or None,
     }
     return {"model": _as_json(model)}
 

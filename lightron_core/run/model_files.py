@@ -21,12 +21,15 @@ def model_files(
 ) -> dict[str, bytes]:
     """`stops` are the tokens that end an answer in the run's conversations."""
     from transformers import GenerationConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
 
     seq_length = setting.seq_length
     stored = read_json(source.folder / "config.json") if source.folder else {}
     config = portable_config(source, stored)
-    architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(source.config.model_type)
+    classes = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if source.has_tower:
+        classes = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    architecture = classes.get(source.config.model_type)
     if architecture and not (source.is_wrapper and config.get("architectures")):
         config["architectures"] = [architecture]
     if labels := setting.objective.head_labels:
@@ -43,8 +46,10 @@ def model_files(
         if stops:
             _stop_at(generation, tokenizer.full.convert_tokens_to_ids(stops))
         files = _tokenizer_files(tokenizer, setting.chat_template)
-    if source.folder:  # a tower is carried through, and AutoProcessor needs these to feed it
+    if source.folder:  # AutoProcessor needs these to feed a tower
         files |= {f.name: f.read_bytes() for f in source.folder.glob("*processor_config.json")}
+    if source.processor and (source.has_tower or source.options.processor):
+        source.processor.edit_files(files)
     if source.options.trust_remote_code and source.folder:
         files |= {file.name: file.read_bytes() for file in source.folder.glob("*.py")}
     return files | {"config.json": as_json(config), "generation_config.json": as_json(generation)}

@@ -9,6 +9,7 @@ from lightron_core.checkpoint.state import REFERENCE, restore
 from lightron_core.checkpoint.storage import Reader
 from lightron_core.config.phases import in_steps
 from lightron_core.config.schema import Config, ModelOptions
+from lightron_core.data.survey import survey
 from lightron_core.engine.plugin import Summary
 from lightron_core.engine.stack import Stack
 from lightron_core.loading.hub import Hub
@@ -55,6 +56,10 @@ class RankModels:
         """Of the checkpoints that there were at the start."""
         hub = hub_of_run(newest)
         self.source = first_rank_first(world, hub, lambda: resolve_run_model(config, hub, newest))
+        if self.source.processor:  # not every rank may be able to read the data
+            with world.watchdog.long_task():
+                found = survey(config, self.source, newest) if world.rank == 0 else None
+            self.source.use_tower(*world.gather(found)[0])
         settled = with_precision(world, config, device, newest)
         self.precision = settled.training.precision
         self._assembly = assemble(settled, self.source, device, store, stack, newest)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -110,6 +110,9 @@ class RankData:
             return [[] for _ in parts]
         order = self._corpus.by_lane(slots)
         rows = [[self._corpus.training_row(order[n]) for n in part] for part in parts]
+        if self.config.rollouts is None:  # or the rows are prompts, which other ranks may answer
+            for tower, micro_batch in product(self._trainer.model.towers, rows):
+                tower.read_ahead(micro_batch)
         self._cursors[step] = self._corpus.cursors()
         self._cursors.pop(step - self.config.dataset.num_workers - 2, None)
         return rows

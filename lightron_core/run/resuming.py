@@ -28,6 +28,7 @@ _TUNABLE = (
     *("betas", "eps", "weight_decay", "max_grad_norm", "precision"),
     *("parameter_groups", "skip_spikes"),
 )
+_PICTURES_COUNT = "A picture that has changed counts as other data."
 _CONFIG_KEYS = {"dataset.holdout": "eval.holdout"}
 
 
@@ -138,6 +139,7 @@ def check_same_run(
         if data and (reason := _why_tokens_differ(checkpoint, config, data, *changes[path])):
             del changes[path]
             warn(reason)
+    is_of_data = any(path.endswith("dataset.tokens") for path in changes)
     if changes:
         raise LightronError(
             "\n".join(
@@ -147,6 +149,7 @@ def check_same_run(
                         f"  {_CONFIG_KEYS.get(path, path)}: was {old!r:.100}, is now {new!r:.100}"
                         for path, (old, new) in changes.items()
                     ),
+                    *([_PICTURES_COUNT] if manifest["has_tower"] and is_of_data else []),
                     "Undo the change to resume it, or choose a new output_dir. To change the data "
                     "or the batch from here on, add it to `phases`. To start a new run from these "
                     f"weights, set `model.name: {config.output_dir}`.",

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from lightron_core.attachments import Attached
 from lightron_core.config.options import Options
 from lightron_core.engine.component import Component
 from lightron_core.engine.exports import Export
@@ -41,6 +42,8 @@ class Query(NamedTuple):
     """One for each answer. With a token's position, it decides that token's draw."""
     max_new_tokens: int
     stop_ids: frozenset[int]
+    attachments: Attached = {}  # noqa: RUF012
+    """A sampler that cannot show them to its model must raise an error."""
 
 
 @dataclass

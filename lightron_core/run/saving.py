@@ -93,6 +93,7 @@ class Saver:
         progress = {
             "step": step,
             "updates": optimizer.updates,
+            "missed_updates": dict(optimizer.missed),
             "recent_norms": list(optimizer.recent_norms.norms),
             "permanent": bool(
                 options.keep_every and step % (options.keep_every * options.interval) == 0

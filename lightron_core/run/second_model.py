@@ -20,6 +20,7 @@ from lightron_core.loading.build import build_model
 from lightron_core.loading.source import ModelSource, resolve_model
 from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.model.base import Model
+from lightron_core.model.objective import Objective
 from lightron_core.model.prediction import Prediction
 from lightron_core.remote import as_path
 
@@ -42,7 +43,7 @@ def resolve_second(
             f"{wanted.name} has another vocabulary than the model: {min(moved)!r} has another id."
         )
     if teacher.vocab_size == source.vocab_size:
-        return teacher
+        return _seeing_as(source, teacher, objective)
     tokenizers = [each.tokenizer for each in (teacher, source) if each.tokenizer]
     sizes = [each.text_size for each in tokenizers if each.folder]
     shared = min(teacher.vocab_size, source.vocab_size)
@@ -56,7 +57,21 @@ def resolve_second(
     options = ModelOptions(
         name=wanted.name, config={"text_config": size} if teacher.is_wrapper else size
     )
-    return replace(resolve_model(options, source.hub), real_vocab=shared)
+    padded = replace(resolve_model(options, source.hub), real_vocab=shared)
+    return _seeing_as(source, padded, objective)
+
+
+def _seeing_as(student: ModelSource, teacher: ModelSource, objective: Objective) -> ModelSource:
+    """The two get the same micro-batches, and so the same placeholders and pixels."""
+    if not (student.has_tower and (own := student.processor)):
+        return teacher
+    options = teacher.options.model_copy(update={"processor": student.options.processor})
+    seeing = replace(teacher, options=options) if teacher.processor else teacher
+    if seeing.processor and seeing.processor.key() == own.key():
+        seeing.use_tower(True, own.cost_per_token)
+    elif own.samples or student.options.tower is True:
+        raise objective.error(f"{teacher.options.name} does not read pictures as the model does.")
+    return seeing
 
 
 def _is_own_reference(trainer: Trainer[Model], source: ModelSource) -> bool:

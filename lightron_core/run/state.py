@@ -80,7 +80,7 @@ class RunState:
         """For a program's own examples, and for a checkpoint's tokenizer."""
         length, models = PhaseSchedule(self.config).longest_row, self.models
         objective = models.trainer.model.objective
-        return setting_of(self.config.dataset, length, models.source.tokenizer, objective)
+        return setting_of(self.config.dataset, length, models.source, objective)
 
     def export(self, adapter_only: bool) -> Export:
         """The present weights, with the small files of a model's folder."""
@@ -178,6 +178,7 @@ class RunState:
             "commits": self.models.source.hub.commits,
             "precision": self.models.precision,
             "data_kinds": sorted(self.data_kinds),
+            "has_tower": bool(self.models.source.has_tower),
             "export_editors": editors,
             **self._origin.for_manifest(),
             "renamed": naming.renamed(shapes) if naming else {},

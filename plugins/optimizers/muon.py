@@ -14,7 +14,7 @@ from pydantic import Field
 from torch import Tensor
 
 from lightron_core.api import Options
-from lightron_core.api.family import Experts, Layer, Linear
+from lightron_core.api.family import Experts, Layer, Linear, Tower
 from lightron_core.api.learning import Update, WholeMatrices
 from lightron_core.api.parallel import Context, Entry
 from lightron_plugins.optimizers.adamw import AdamW
@@ -61,6 +61,8 @@ def _is_projection(entry: Entry) -> bool:
         return False
     if entry.inside(Layer):
         return isinstance(owner, Linear) and "scores" not in entry.dims
+    if entry.inside(Tower) and ".layers." not in entry.name:
+        return False
     return not all(entry.dims) and "_proj" in entry.name  # transformers' modules declare nothing
 
 

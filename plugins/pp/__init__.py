@@ -46,7 +46,7 @@ class PpOptions(AxisOptions):
     placement: list[NonNegativeInt] | None = None
     """For your own schedule: the rank of each stage. By default stage s is on rank s % size."""
     split: list[NonNegativeInt] | None = None
-    """The layers in each stage. By default the work is evened out, counting the head's."""
+    """The layers in each stage. By default the work is evened out, counting head and tower."""
 
 
 class PipelineParallel(Plugin):
@@ -176,6 +176,11 @@ class PipelineParallel(Plugin):
                 f"Lower `size` or `stages_per_rank` to make at most {most}."
             )
         costs = [model.layer_flops(n, ctx.config.training.seq_length) for n in range(layers)]
+        if split is None and model.towers:  # as a layer before the first, so it may stand alone
+            tower = sum(each.flops_per_token() for each in model.towers)
+            later = {number + 1 for number in joined}
+            first, *rest = balanced_split([tower, *costs], model.spec.head_flops, stages, later)
+            return [first - 1, *rest]
         if split is None:
             return balanced_split(costs, model.spec.head_flops, stages, joined)
         if len(split) != stages or sum(split) != layers or 0 in split[1:-1]:

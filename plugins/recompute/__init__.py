@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from lightron_core.api import Options
-from lightron_core.api.family import Decoder, Model
+from lightron_core.api.family import Decoder, Model, Tower
 from lightron_core.api.parallel import Plugin, Summary, hookimpl, seams
 
 
@@ -44,15 +44,21 @@ class Recompute(Plugin):
                 raise self.error("`selective` needs layers with an `mlp`. Use `mode: full`.")
             if module is not None and number % self.options.every == 0:
                 seams.forward.wrap(module, partial(_recomputed, model), by=self)
+        for tower in model.towers:
+            for layer in tower.layers()[:: self.options.every]:
+                module = getattr(layer, "mlp", layer) if self.options.mode == "selective" else layer
+                seams.forward.wrap(module, partial(_recomputed, tower), by=self)
 
 
 @torch.compiler.disable(recursive=False)
-def _recomputed(model: Model, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+def _recomputed(
+    owner: Model | Tower, forward: Callable[..., Any], *arguments: Any, **named: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **named)
 
     def run(*positional: Any) -> Any:
-        with model.precision():
+        with owner.precision():
             return forward(*positional, **named)
 
     # Stopping early would let ranks that save different tensors skip different collectives.

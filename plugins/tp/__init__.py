@@ -8,6 +8,7 @@ cut by output (column linears) and the last by input (a row linear), so a rank g
 Plainly, `enter` hands x to all ranks and `leave` all-reduces. With `sequence_parallel` a rank has
 only [rows, length / size, hidden] between regions: `enter` all-gathers, `leave` reduce-scatters.
 The embedding only leaves; the head only enters, and shares two numbers a token instead of logits.
+A vision tower stays whole: each rank encodes other pictures, and the result leaves too.
 
 An MLP treats each token apart, so it takes them in pieces, and one piece travels while another is
 computed.
@@ -30,6 +31,7 @@ from lightron_core.api.family import (
     Mlp,
     Region,
     RmsNorm,
+    Tower,
 )
 from lightron_core.api.parallel import (
     AxisOptions,
@@ -102,7 +104,7 @@ class TensorParallel(Plugin):
 
         for entry in ctx.ledger:
             # What stays uncut sees only this rank's share of the work, in a region always.
-            if self.options.sequence_parallel or entry.inside(Region) or entry.inside(Head):
+            if self.options.sequence_parallel or any(map(entry.inside, (Region, Head, Tower))):
                 entry.mark(Role.PARTIAL, [axis])
             for dim, over in shares.cut(entry).items():
                 self._adjust_owner(entry, dim, ctx.mesh.group(over))
@@ -127,6 +129,9 @@ class TensorParallel(Plugin):
                 embedding, even_share(embedding.vocab, axis.size, self._group.index).start, by=self
             )
             embedding.register_forward_hook(self._leave)
+        for tower in model.modules_of(Tower):
+            tower.claim(axis)
+            tower.register_forward_hook(self._leave)
         for head in model.modules_of(Head):
             seams.vocab_start.replace(
                 head, even_share(model.spec.vocab, axis.size, self._group.index).start, by=self

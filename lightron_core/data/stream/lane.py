@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightron_core.attachments import cut_before
 from lightron_core.batches import Row
 from lightron_core.data.examples import Record, Tokens, end_to_end, part_of
 from lightron_core.data.order import shuffled
@@ -98,11 +99,11 @@ class Lane:
         """The same rows as packing.py makes in file order."""
         for _ in range(_EMPTY_EPOCHS * self._share.step):
             pieces = self._fill(packing)
-            if not self._window(0).examples:  # a row ends with its epoch
+            if ends_epoch := not self._window(0).examples:  # a row ends with its epoch
                 self._windows.popleft()
             lengths = np.array([length for _, length in pieces])
             is_lone_token = packing.method == "concat" and lengths.sum() == 1 < packing.seq_length
-            if pieces and not is_lone_token:
+            if pieces and not (is_lone_token and ends_epoch):
                 sizes = np.array([len(tokens.ids) for tokens, _ in pieces])
                 tokens = end_to_end([tokens for tokens, _ in pieces])
                 starts = sizes.cumsum() - sizes
@@ -117,11 +118,12 @@ class Lane:
         while room and self._window(0).examples:
             if packing.method == "concat":
                 tokens = self._peek(room + 1)
-                length = min(room, len(tokens.ids))
+                length = cut_before(tokens.attachments, min(room, len(tokens.ids)), width)
+                if not length:
+                    break
                 self._skip(length)
             else:
                 tokens = self._peek(width + 2)
-                length = min(width, len(tokens.ids))
                 is_overlong = len(tokens.ids) > width + 1
                 if is_overlong and packing.overlong == "error":
                     raise error_at(
@@ -132,10 +134,11 @@ class Lane:
                 if is_overlong and packing.overlong == "drop":
                     self._skip_document()
                     continue
+                length = cut_before(tokens.attachments, min(width, len(tokens.ids)), width)
                 if length > room or (pieces and packing.method == "none"):
                     break
                 if is_overlong and packing.overlong == "split":
-                    self._skip(width)
+                    self._skip(length)
                 else:
                     self._skip_document()
             pieces.append((tokens, length))
@@ -227,4 +230,6 @@ class Lane:
                     examples
                 )
         checksum = zlib.crc32(np.concatenate([tokens.ids for _, tokens in examples]).data)
+        for attachment in (each for _, tokens in examples for each in tokens.attachments.values()):
+            checksum = zlib.crc32(attachment.digest.encode(), checksum)
         return _Window(position, examples, checksum)

@@ -117,6 +117,7 @@ class StreamedSource:
                     "warnings": findings.warnings() + self._unseparated(examples),
                     "content": digest(
                         [np.asarray(each).tolist() for t in examples for each in (t.ids, t.labels)]
+                        + [each.digest for t in examples for each in t.attachments.values()]
                     ),
                 }
         raise LightronError(f"{self._name} has no example that is not empty at its start.")

@@ -29,12 +29,16 @@ class Mask:
     """Scores become cap * tanh(scores / cap)."""
     sinks: Tensor | None = field(default=None, compare=False)
     """[heads]: a score that joins each query's softmax once, and has no value."""
+    looks_ahead: bool = False
+    """A query sees the keys up to its `sees_until`, as a picture sees itself both ways."""
 
     def visible(self) -> tuple[np.ndarray, np.ndarray]:
         """Each query's first key and the one after its last, as columns: two [rows, length]."""
         index, document = self.queries.index, self.queries.document
         earliest = np.maximum(document, index - self.window + 1) if self.window else document
-        stop = np.searchsorted(self.keys.index, index, side="right") + np.zeros_like(document)
+        ahead = self.queries.sees_until if self.looks_ahead else None
+        latest = index if ahead is None else ahead
+        stop = np.searchsorted(self.keys.index, latest, side="right") + np.zeros_like(document)
         return np.where(document == PADDING, stop, np.searchsorted(self.keys.index, earliest)), stop
 
     @property
@@ -43,7 +47,7 @@ class Mask:
             first, stop = self.visible()
             return bool((first < stop).any() or self.of_borrowed())
 
-        return self.queries.remember(("any", self.keys, self.window), compute)
+        return self.queries.remember(("any", self.keys, self.window, self.looks_ahead), compute)
 
     def of_borrowed(self) -> list[tuple[Tensor, slice, Mask]]:
         """For each borrowed prompt: its queries' columns, its keys', and a mask between those."""

@@ -25,6 +25,8 @@ Attend = Callable[[Tensor, Tensor, Tensor, Mask], Tensor]
 class Attention(Region, TokenMixer):
     keeps_state = True
     sinks: Tensor | None
+    looks_ahead = False
+    """It follows `Places.sees_until`."""
 
     def __init__(self, spec: Spec, window: int | None) -> None:
         super().__init__()
@@ -83,7 +85,9 @@ class Attention(Region, TokenMixer):
         seed = int(torch.randint(1 << 60, ())) + self.first_head * 1_000_003 if dropout else 0
         # A copy, since a plugin that shards the parameter may free it before backward.
         sinks = None if self.sinks is None else self.sinks.clone()
-        mask = Mask(batch.places, batch.places, self.window, dropout, seed, self._cap, sinks)
-        if sampling := batch.places.sampling:  # no axis splits its row, so no token travels
+        places = batch.places
+        ahead = self.looks_ahead and places.sees_until is not None
+        mask = Mask(places, places, self.window, dropout, seed, self._cap, sinks, ahead)
+        if sampling := places.sampling:  # no axis splits its row, so no token travels
             return attend_and_keep(self, q, k, v, mask, sampling)
         return self.exchange(q, k, v, mask)

@@ -66,5 +66,5 @@ def kernels_for(q: Tensor, mask: Mask) -> Any:
         return _ShapesOnly
     operation = CAPPED_ATTENTION if mask.cap else ATTENTION
     kernels = operation.on(q, q.shape[-1])
-    # Only the plain form can draw the same dropout again in a ring's backward.
-    return tiles if mask.dropout and kernels is not _ShapesOnly else kernels
+    # Only the plain form can draw the same dropout again in a ring's backward, or look ahead.
+    return tiles if (mask.dropout or mask.looks_ahead) and kernels is not _ShapesOnly else kernels

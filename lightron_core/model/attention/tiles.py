@@ -49,7 +49,7 @@ def _tiles(mask: Mask) -> list[_Tile]:
         firsts, stops = mask.visible()
         short = len(mask.keys.index) <= _SHORT_ROW
         height = 64 if short else 256
-        alike = (firsts == firsts[0]).all()  # then one call serves all rows
+        alike = (firsts == firsts[0]).all() and (stops == stops[0]).all()  # one call for all rows
         tiles = []
         for row in range(1 if alike else len(firsts)):
             rows = slice(None) if alike else slice(row, row + 1)
@@ -67,7 +67,7 @@ def _tiles(mask: Mask) -> list[_Tile]:
                     )
         return tiles
 
-    return mask.queries.remember(("tiles", mask.keys, mask.window), compute)
+    return mask.queries.remember(("tiles", mask.keys, mask.window, mask.looks_ahead), compute)
 
 
 def _heads_first(index: tuple[slice, slice], *tensors: Tensor) -> list[Tensor]:
