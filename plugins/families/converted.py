@@ -11,15 +11,28 @@ from lightron_core.api.family import without_bars
 from lightron_core.api.parallel import Box
 
 
+def auto_class(config: Any, has_tower: bool) -> Any:
+    """A wrapper that transformers has no causal model for is built whole, also for text."""
+    import transformers
+
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if sees and not config.is_encoder_decoder and (has_tower or not is_causal):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 class ConvertedWeights:
     """It holds the model whole."""
 
-    def __init__(self, stored: Any, folder: Path, config: Any, trusted: bool) -> None:
-        from transformers import AutoModelForCausalLM, logging
+    def __init__(
+        self, stored: Any, folder: Path, config: Any, trusted: bool, has_tower: bool
+    ) -> None:
+        from transformers import logging
         from transformers.core_model_loading import revert_weight_conversion
 
         with without_bars(logging):
-            model, report = AutoModelForCausalLM.from_pretrained(
+            model, report = auto_class(config, has_tower).from_pretrained(
                 folder,
                 config=config,
                 output_loading_info=True,

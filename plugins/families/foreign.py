@@ -2,50 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
 
 from lightron_core.api import LightronError, first_line
+from lightron_core.api.data import Attached, Processor
 from lightron_core.api.family import (
     NO_TARGET,
     PADDING,
-    Init,
     LastResort,
     Model,
     Output,
     at_least_fp32,
-    declare_existing,
     to_device,
 )
 from lightron_core.api.learning import Vocabulary
-from lightron_core.api.parallel import Batch, Chunk
-from lightron_plugins.families.converted import ConvertedWeights
+from lightron_core.api.parallel import Batch, Chunk, Context, Entry
+from lightron_plugins.families.converted import ConvertedWeights, auto_class
 from lightron_plugins.families.foreign_generation import generate_with
-from lightron_plugins.families.torch_private import (
-    DispatchMode,
-    is_saved,
-    share_children,
-    writes_in_place,
-)
-
-aten = torch.ops.aten
+from lightron_plugins.families.pictures.any_model import AnyProcessor, InnerTower
+from lightron_plugins.families.pictures.tower import with_gradients_for
+from lightron_plugins.families.their_modules import count_weights, declared, in_precision, layers_in
+from lightron_plugins.families.torch_private import share_children
 
 
 class Transformers(LastResort):
     """transformers' own module, for a model that no other family builds."""
 
     def build_whole(self, dtype: torch.dtype, device: torch.device, trusted: bool) -> Model:
-        return ForeignModel(self.config, dtype, device, trusted)
+        return ForeignModel(self.config, dtype, device, trusted, self.processor)
+
+    def make_processor(self, folder: Path | None, options: Mapping[str, Any]) -> Processor | None:
+        has_tower = getattr(self.config, "vision_config", None) is not None
+        has_placeholder = getattr(self.config, "image_token_id", None) is not None
+        return AnyProcessor(self.config, folder, options) if has_tower and has_placeholder else None
 
     def warnings(self) -> list[str]:
         return [
@@ -55,63 +54,11 @@ class Transformers(LastResort):
         ]
 
     def convert(self, stored: Any, folder: Path, trusted: bool) -> ConvertedWeights:
-        return ConvertedWeights(stored, folder, self.config, trusted)
+        return ConvertedWeights(stored, folder, self.config, trusted, self.processor is not None)
 
     @staticmethod
     def in_precision(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
-        if dtype == torch.bfloat16:
-            return torch.autocast(device.type, torch.bfloat16)
-        return StayInFp64() if dtype == torch.float64 else nullcontext()
-
-
-class _InitRecorder(DispatchMode):
-    """Notes how transformers would have filled each meta tensor, so that any box can be made."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.inits: dict[torch.UntypedStorage, Init | None] = {}
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        target = args[0] if args else None
-        if isinstance(target, Tensor) and target.is_meta and writes_in_place(op):
-            storage = target.untyped_storage()
-            if target.nbytes == storage.nbytes():  # not a part, such as the padding row
-                self.inits[storage] = self._init(
-                    op.overloadpacket, args[1:], self.inits.get(storage)
-                )
-        return op(*args, **(kwargs or {}))
-
-    @staticmethod
-    def _init(op: Any, given: Sequence[Any], before: Init | None) -> Init | None:
-        if any(isinstance(value, Tensor) for value in given):
-            return None
-        first = given[0] if given else 0.0
-        second = given[1] if len(given) > 1 else 1.0
-        if op is aten.uniform_:
-            return Init((first + second) / 2, (second - first) / 2, "uniform")
-        if op is aten.mul_ and before:
-            return Init(before.mean * first, before.scale * first, before.distribution)
-        fills = {aten.normal_: Init(first, second), aten.fill_: Init(first), aten.zero_: Init()}
-        return fills.get(op)
-
-
-class StayInFp64(TorchFunctionMode):
-    """transformers casts to fp32 where it wants more precision, which under fp64 is less."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            return torch.float64 if value is torch.float32 else value
-
-        if func in (Tensor.div, Tensor.__truediv__) and not args[0].is_floating_point():
-            args = args[0].double(), *args[1:]
-        func = Tensor.double if func is Tensor.float else func
-        return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
-
-
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    return (
-        None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-    )
+        return in_precision(dtype, device)
 
 
 def _check_causal(config: Any) -> None:
@@ -159,50 +106,42 @@ def _language_parts(inner: Any) -> list[nn.Module]:
     return [part for part in parts if part is not None]
 
 
+def _build(config: Any, has_tower: bool, trust_remote_code: bool) -> Any:
+    try:
+        return auto_class(config, has_tower).from_config(
+            config, dtype=torch.float32, trust_remote_code=trust_remote_code
+        )
+    except (ValueError, KeyError, ImportError) as error:
+        raise LightronError(
+            f"model: transformers cannot build a causal language model of type "
+            f"{config.model_type}: {first_line(error)}"
+        ) from None
+
+
 class ForeignModel(Model):
     def __init__(
-        self, config: Any, compute_dtype: torch.dtype, device: torch.device, trust_remote_code: bool
+        self,
+        config: Any,
+        compute_dtype: torch.dtype,
+        device: torch.device,
+        trust_remote_code: bool,
+        processor: Any = None,
     ) -> None:
-        from transformers import AutoModelForCausalLM
-
         super().__init__(config, compute_dtype)
         self._device = device
-        # Parameters go to the meta device, while buffers such as RoPE's keep their values.
-        with register_module_parameter_registration_hook(_to_meta), _InitRecorder() as recorder:
-            try:
-                inner = AutoModelForCausalLM.from_config(
-                    config, dtype=torch.float32, trust_remote_code=trust_remote_code
-                )
-            except (ValueError, KeyError, ImportError) as error:
-                raise LightronError(
-                    f"model: transformers cannot build a causal language model of type "
-                    f"{config.model_type}: {first_line(error)}"
-                ) from None
+        inner = declared(partial(_build, config, processor is not None, trust_remote_code))
         _check_causal(inner.config)
-        ends = inner.get_input_embeddings(), inner.get_output_embeddings()
-        for module in inner.modules():
-            for name, parameter in module.named_parameters(recurse=False):
-                init = recorder.inits.get(parameter.untyped_storage())
-                dims = tuple(
-                    "vocab" if module in ends and not n else "" for n in range(parameter.ndim)
-                )
-                declare_existing(module, name, dims, init)
-            for name, buffer in module.named_buffers(recurse=False):
-                if is_saved(module, name):
-                    uniform = buffer.numel() and bool((buffer == buffer.flatten()[0]).all())
-                    init = Init(float(buffer.flatten()[0])) if uniform else None
-                    declare_existing(module, name, ("",) * buffer.ndim, init)
-        trained = {p for part in _language_parts(inner) for p in part.parameters()}
-        for parameter in set(inner.parameters()) - trained:  # or weight decay would shrink it
-            parameter.requires_grad_(False)
+        language = _language_parts(inner)
+        self._beside = _modules_beside(inner, language)
+        if processor:
+            self.towers = (InnerTower(inner, self._beside, processor, compute_dtype),)
+        else:
+            for parameter in (each for module in self._beside for each in module.parameters(False)):
+                parameter.requires_grad_(False)  # or weight decay would shrink it
         share_children(self, inner)
         vars(self)["inner"] = inner
-        lists = [module for module in inner.modules() if isinstance(module, nn.ModuleList)]
-        layers: Any = max(
-            lists, key=lambda each: sum(p.numel() for p in each.parameters()), default=[]
-        )
-        self._blocks = dict(enumerate(layers))
-        self._weights = sum(parameter.numel() for parameter in inner.parameters())
+        self._blocks = dict(enumerate(layers_in(*language)))
+        self._weights = count_weights(inner)
 
     def blocks(self) -> dict[int, nn.Module]:
         return self._blocks
@@ -210,26 +149,55 @@ class ForeignModel(Model):
     def flops_per_token(self, seq_length: int) -> float:
         return 6.0 * self._weights
 
+    def needs_attachments(self, entry: Entry) -> bool:
+        # An adapter stands in a module of its own, within the one that it adapts.
+        owner = entry.enclosing[1] if entry.declaration.added and self.towers else entry.owner
+        return bool(self.towers) and owner in self._beside
+
+    def finish_set_up(self, ctx: Context) -> None:
+        super().finish_set_up(ctx)
+        self._sharded = [entry for entry in ctx.optional_entries if entry.view]
+        for tower in self.towers:
+            cast(InnerTower, tower).device = ctx.device
+
     def forward(self, batch: Batch, chunk: Chunk, inputs: Sequence[Tensor]) -> Output:
         ids, targets = _one_document_a_row(batch)
         inner = vars(self)["inner"]
         inner.training = self.training
+        pictures = self._picture_inputs(ids, batch.attachments or ())
         with self.precision():
-            logits = inner(input_ids=ids, use_cache=False).logits
+            logits = inner(input_ids=ids, use_cache=False, **pictures).logits
+        logits = with_gradients_for(self._sharded, logits) if self._sharded else logits
         logits = logits.flatten(0, 1).to(at_least_fp32(logits.dtype))
         whole = _WholeLogits(logits, targets.flatten())
         return self.conclude(batch, whole, Output((), None, None, {}))
 
     def generate(
-        self, prompts: list[list[int]], most: int, choose: Callable[[Tensor], Any]
+        self,
+        prompts: list[list[int]],
+        most: int,
+        choose: Callable[[Tensor], Any],
+        attachments: Sequence[Attached] = (),
     ) -> None:
         inner = vars(self)["inner"]
         inner.training = False
+        ids = torch.tensor(prompts, device=self._device)
+        pictures = self._picture_inputs(ids, attachments)
         with self.precision():
-            generate_with(inner, prompts, most, choose, self._device)
+            generate_with(inner, ids, most, choose, pictures)
 
     def precision(self) -> AbstractContextManager[Any]:
-        return Transformers.in_precision(self.compute_dtype, self._device)
+        return in_precision(self.compute_dtype, self._device)
+
+    def _picture_inputs(self, ids: Tensor, rows: Sequence[Attached]) -> dict[str, Any]:
+        pictures = [picture for attached in rows for _, picture in sorted(attached.items())]
+        return cast(InnerTower, self.towers[0]).inputs_for(ids, pictures) if pictures else {}
+
+
+def _modules_beside(inner: nn.Module, language: list[nn.Module]) -> dict[nn.Module, None]:
+    """Those that text does not pass through."""
+    inside = {module for part in language for module in part.modules()}
+    return dict.fromkeys(module for module in inner.modules() if module not in inside)
 
 
 def _one_document_a_row(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -244,4 +212,4 @@ def _one_document_a_row(batch: Batch) -> tuple[Tensor, Tensor]:
     index = np.where(real, (starts[:, None] if len(starts) else 0) + steps, 0)
     where, padding = (to_device(torch.tensor(x), batch["targets"].device) for x in (index, ~real))
     targets = batch["targets"].take(where).masked_fill(padding, NO_TARGET)
-    return batch["input_ids"].take(where), targets
+    return batch["input_ids"].take(where).masked_fill(padding, 0), targets

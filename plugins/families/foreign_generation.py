@@ -14,10 +14,10 @@ class _Finished(Exception):
 
 def generate_with(
     model: Any,
-    prompts: list[list[int]],
+    ids: Tensor,
     most: int,
     choose: Callable[[Tensor], Any],
-    device: torch.device,
+    pictures: dict[str, Any],
 ) -> None:
     """The prompts have one length, since not every model can skip padding."""
     from transformers import GenerationConfig, LogitsProcessorList
@@ -28,7 +28,6 @@ def generate_with(
         chosen = torch.tensor(chosen, device=logits.device)
         return torch.full_like(logits, -math.inf).scatter_(1, chosen[:, None], 0)
 
-    ids = torch.tensor(prompts, device=device)
     # The model's own settings would fill in end tokens and penalties.
     own, model.generation_config = model.generation_config, GenerationConfig()
     try:
@@ -38,6 +37,7 @@ def generate_with(
             max_new_tokens=most,
             use_cache=True,
             logits_processor=LogitsProcessorList([force]),
+            **pictures,
         )
     except _Finished:
         pass

@@ -18,7 +18,7 @@ def expert_sizes(config: Any) -> dict[str, Any]:
         "top_k": config.num_experts_per_tok,
         "expert_ffn": config.moe_intermediate_size,
         "sparse_layers": tuple(n for n in layers if (n + 1) % every == 0 and n not in dense),
-        "normalises_top_k": config.norm_topk_prob,
+        "normalises_top_k": getattr(config, "norm_topk_prob", True),
     }
 
 

@@ -144,7 +144,7 @@ def _write(checkpoint: Checkpoint, export: Export, folder: Path, dtype: str) -> 
         export.files["config.json"] = as_json(config)
         tensors = as_stored(tensors, origin.links if origin else _first_links(config, tensors))
         if origin and origin.is_converted:
-            tensors = _unconverted(tensors, checkpoint.model_folder)
+            tensors = _unconverted(tensors, checkpoint)
         tensors |= origin.carried if origin else {}
 
     for name, content in for_older_readers(export.files).items():
@@ -221,13 +221,20 @@ def _write_shards(folder: Path, stem: str, tensors: dict[str, TypedTensor]) -> N
     (folder / f"{stem}.safetensors.index.json").write_bytes(as_json(index))
 
 
-def _unconverted(tensors: dict[str, LazyTensor], model_folder: Path) -> dict[str, LazyTensor]:
+def _unconverted(tensors: dict[str, LazyTensor], checkpoint: Checkpoint) -> dict[str, LazyTensor]:
     """The tensors as transformers would save them. All of them are in memory at once."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import (
+        MODEL_FOR_CAUSAL_LM_MAPPING,
+        AutoConfig,
+        AutoModelForCausalLM,
+        AutoModelForImageTextToText,
+    )
     from transformers.core_model_loading import revert_weight_conversion
 
     with torch.device("meta"):
-        config = AutoConfig.from_pretrained(model_folder, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(checkpoint.model_folder, trust_remote_code=False)
+        sees = checkpoint.manifest["has_tower"] or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        model = kind.from_config(config, trust_remote_code=False)
     stored = revert_weight_conversion(model, {name: each.load() for name, each in tensors.items()})
     return {key: LazyTensor(tuple(t.shape), partial(stored.get, key)) for key, t in stored.items()}
