@@ -1,7 +1,8 @@
 """Finds the columns of a record that make an example, and reports those that it leaves out."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,8 @@ from lightron_core.api import TOO_DEEP, LightronError, error_at, suggest
 from lightron_core.api.data import FORMS, ColumnUse, Form, FormSetting, Record, Rewriter, Tokens
 from lightron_plugins.forms import unused
 from lightron_plugins.forms.encoding import Encoder
-from lightron_plugins.forms.examples import Numbers
+from lightron_plugins.forms.examples import Example, Numbers
+from lightron_plugins.forms.pictures import COLUMN, Illustrator, why_unread
 from lightron_plugins.forms.values import numbers_of, plain_name, truth_of, unused_column
 
 _TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
@@ -39,6 +41,10 @@ class ByColumns(Form):
     def encode_examples(self, examples: list[tuple[str, Any]]) -> list[Tokens]:
         return self._encoder.encode(examples)
 
+    def with_pictures(self, example: Any, illustrated: Callable[[Example], Example]) -> Any:
+        """What `make_example` gave, with each of its documents `illustrated`."""
+        return illustrated(example)
+
     def what_is_needed(self, columns: Collection[str]) -> str:
         """The end of a sentence that lists `columns`, of which it can make no example."""
         raise NotImplementedError
@@ -52,7 +58,9 @@ class ByColumns(Form):
         self.reads_length = self.documents > 1  # the core shortens an example of one
         self._encoder = Encoder(setting, self.findings)
         self._objective = setting.objective
-        self._renamed: Mapping[Any, str] = setting.source.columns
+        self._illustrator = Illustrator(setting, self.findings)
+        given = setting.source.columns.items()
+        self._renamed: Mapping[Any, str] = {ours: name for ours, name in given if ours != COLUMN}
         self._ignored = set(map(plain_name, setting.source.ignored_columns))
         self._numbers = {column.name for column in setting.objective.fields.values()}
         self._layouts = {
@@ -71,6 +79,7 @@ class ByColumns(Form):
         if not (layouts := self._layouts_in(tuple(columns))):
             return None
         read = sorted({name for layout in layouts for name in layout.values()})
+        read += self._illustrator.columns_in(list(columns))
         required = [name for column, name in layouts[0].items() if column not in _OPTIONAL_CELLS]
         others = self._others(tuple(columns), tuple(read))
         checked = [n for n in others if unused.is_for_pictures(n) or unused.is_for_weights(n)]
@@ -90,15 +99,33 @@ class ByColumns(Form):
         return found + self.what_is_needed(columns)
 
     def encode(self, records: Sequence[Record]) -> list[Tokens | None]:
-        found = {n: each for n, record in enumerate(records) if (each := self._example(record))}
+        pictured = enumerate(zip(records, self._listed_pictures(records), strict=True))
+        found = {n: each for n, arguments in pictured if (each := self._example(*arguments))}
         examples = [(records[number].place, example) for number, (example, _) in found.items()]
         encoded = dict(zip(found, self.encode_examples(examples), strict=True))
         for number, tokens in encoded.items():
             _add_fields(tokens, found[number][1], records[number].place)
         return [encoded.get(number) for number in range(len(records))]
 
+    def has_attachments(self, record: Record) -> bool:
+        return self._illustrator.has_pictures(record)
+
     def stop_tokens(self) -> list[str]:
         return self._encoder.stop_tokens()
+
+    def _listed_pictures(self, records: Sequence[Record]) -> list[Any]:
+        """For each record, those of its own column. Their files are read side by side."""
+
+        def read(record: Record) -> Any:
+            try:
+                return self._illustrator.read_listed(record)
+            except LightronError as error:
+                raise error_at(record.place, error) from None
+
+        if not self.setting.processor:
+            return [()] * len(records)
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(read, records))
 
     def _find_layouts(self, names: tuple[str, ...]) -> list[dict[str, str]]:
         """For each layout that `names` allow: the name of each of its columns."""
@@ -113,7 +140,8 @@ class ByColumns(Form):
         return [
             name
             for name in names
-            if name not in used and plain_name(name) not in self._ignored
+            if name not in (*used, *self._illustrator.columns_in(names))
+            if plain_name(name) not in self._ignored
             if unused.is_for_pictures(name) or not unused.is_bookkeeping(name)
         ]
 
@@ -130,7 +158,7 @@ class ByColumns(Form):
             )
         return matches[0] if matches else None
 
-    def _example(self, record: Record) -> tuple[Any, Numbers] | None:
+    def _example(self, record: Record, pictures: Any) -> tuple[Any, Numbers] | None:
         """With its numbers for the objective's fields, or None if it is empty."""
         try:
             if not isinstance(record.values, Mapping):
@@ -145,7 +173,8 @@ class ByColumns(Form):
                 if example := self.make_example(own, record):
                     for warning in self._left_out(record, layout):
                         self.findings.warn(warning, record.place)
-                    return example, self._read_numbers(values)
+                    place = partial(self._illustrator.illustrated, record=record, listed=pictures)
+                    return self.with_pictures(example, place), self._read_numbers(values)
             return None
         except (LightronError, RecursionError) as error:
             cause = TOO_DEEP if isinstance(error, RecursionError) else error
@@ -171,10 +200,14 @@ class ByColumns(Form):
         for name in self._others(tuple(record.values), tuple(layout.values())):
             value = record.values[name]
             text = record.values[layout["text"]] if "text" in layout else None
-            if unused.holds_picture(name, value) and not unused.only_illustrates(name, text):
+            is_medium = unused.holds_picture(name, value)
+            # A text model may well learn a recording's transcript.
+            if unused.other_medium(name) and unused.holds_file(value):
+                is_medium |= self.setting.could_have_tower or "<audio>" in repr(record.values)
+            if is_medium and not unused.only_illustrates(name, text):
                 raise LightronError(
-                    f"`{name}` holds a picture, and training is on text alone. To train on this "
-                    f"text without its images, set `dataset.ignored_columns: [{name}]`"
+                    f"`{name}` holds {self._why_unread(name)}. To train on this text without "
+                    f"it, set `dataset.ignored_columns: [{name}]`"
                 )
             is_weight = unused.is_for_weights(name) and not unused.is_empty(value)
             is_set_aside = self._learns_chosen and plain_name(name) in JUDGEMENTS
@@ -183,6 +216,13 @@ class ByColumns(Form):
                 yield unused_column(name)
         if misuse := self.misuse(record, layout):
             yield misuse
+
+    def _why_unread(self, column: str) -> str:
+        if medium := unused.other_medium(column):
+            return f"{medium}, which Lightron does not train on"
+        if self.setting.could_have_tower and plain_name(column) not in (COLUMN, "image"):
+            return f"a picture. To read it, set `dataset.columns: {{{COLUMN}: {column}}}`"
+        return f"a picture, and {why_unread(self.setting)}"
 
 
 def _add_fields(tokens: Tokens, numbers: Numbers, place: str) -> None:

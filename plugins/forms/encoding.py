@@ -13,6 +13,7 @@ from lightron_plugins.forms.chat.template import Span
 from lightron_plugins.forms.chat.turns import Rendered
 from lightron_plugins.forms.examples import Conversation, Example, Text
 from lightron_plugins.forms.messages import Turn
+from lightron_plugins.forms.placeholders import Expanded, attach, expand
 from lightron_plugins.forms.values import shared_length
 
 _ANOTHER_TEMPLATE = "To learn calls, name a template that prints them in dataset.chat_template"
@@ -52,28 +53,48 @@ class Encoder:
     def encode(self, examples: list[tuple[str, Example]]) -> list[Tokens]:
         """Each example comes with its place. They are tokenised in one batch for each kind."""
         done = {n: e for n, (_, e) in enumerate(examples) if isinstance(e, Tokens)}
-        if texts := {n: e for n, (_, e) in enumerate(examples) if isinstance(e, Text)}:
+        texts = {n: e for n, (_, e) in enumerate(examples) if isinstance(e, Text)}
+        done |= {n: self._encode_caption(texts.pop(n)) for n in list(texts) if texts[n].pictures}
+        if texts:
             done |= zip(texts, self._encode_texts(list(texts.values())), strict=True)
         talks = {n: (p, e) for n, (p, e) in enumerate(examples) if isinstance(e, Conversation)}
         if talks:
             done |= zip(talks, self._encode_conversations(list(talks.values())), strict=True)
         return [done[number] for number in range(len(examples))]
 
-    def encode_prompts(self, prompts: list[tuple[str, Example]]) -> list[Any]:
-        """The ids before an answer. They have no end token, and end in any generation prompt."""
-        done = {n: e.ids for n, (_, e) in enumerate(prompts) if isinstance(e, Tokens)}
+    def encode_prompts(self, prompts: list[tuple[str, Example]]) -> list[Tokens]:
+        """What comes before an answer. It has no end token, and ends in any generation prompt."""
+        done = {n: e for n, (_, e) in enumerate(prompts) if isinstance(e, Tokens)}
         texts = {n: e.text for n, (_, e) in enumerate(prompts) if isinstance(e, Text)}
         talks = {n: (p, e) for n, (p, e) in enumerate(prompts) if isinstance(e, Conversation)}
         if talks and self._chat:
-            rendered = self._chat.render_prompts(list(talks.values()))
+            texts |= zip(talks, self._chat.render_prompts(list(talks.values())), strict=True)
             self._findings.is_chat = True
-            done |= zip(talks, self._tokenizer.encode(rendered), strict=True)
         else:
             texts |= {n: _as_text(place, each, each.turns) for n, (place, each) in talks.items()}
         if texts:
-            for number, ids in zip(texts, self._tokenizer.encode([*texts.values()]), strict=True):
-                done[number] = joined(self._missing_ends(ids)[0], ids)
+            expanded = [self._expand(text, [], prompts[n][1]) for n, text in texts.items()]
+            encoded = self._tokenizer.encode([each.text for each in expanded])
+            for number, text, ids in zip(texts, expanded, encoded, strict=True):
+                first = [] if number in talks and self._chat else self._missing_ends(ids)[0]
+                done[number] = Tokens(joined(first, ids))
+                if text.pictures:
+                    [encoding] = self._tokenizer.encode_with_offsets([text.text])
+                    done[number] = self._attach(done[number], encoding.offsets, len(first), text)
         return [done[number] for number in range(len(prompts))]
+
+    def _expand(self, text: str, targets: list[Span], example: Any) -> Expanded:
+        full = self._tokenizer.full if example.pictures else None
+        return expand(text, targets, example.pictures, self._setting.processor, full)
+
+    def _attach(self, tokens: Tokens, offsets: list[Span], shift: int, text: Expanded) -> Tokens:
+        return attach(tokens, offsets, shift, text, self._setting.processor)
+
+    def _encode_caption(self, text: Text) -> Tokens:
+        whole = self._ending_at_eos(text.text)
+        expanded = self._expand(whole, [(len(text.prompt), len(whole))], text)
+        [encoding] = self._tokenizer.encode_with_offsets([expanded.text])
+        return self._label(encoding, expanded, has_own_ends=False)
 
     def _encode_texts(self, texts: list[Text]) -> list[Tokens]:
         encoded = self._tokenizer.encode([self._ending_at_eos(text.text) for text in texts])
@@ -108,10 +129,15 @@ class Encoder:
                 self._findings.warn(f"the chat template drops {kind}", place, advice)
             if each.empty_answers:
                 self._findings.warn("an answer is empty, and is not learned", place)
-        encoded = self._tokenizer.encode_with_offsets([each.text for each in rendered])
+        expanded = [
+            self._expand(each.text, each.targets, conversation)
+            for (_, conversation), each in zip(conversations, rendered, strict=True)
+        ]
+        encoded = self._tokenizer.encode_with_offsets([each.text for each in expanded])
+        # A template writes the first and last special tokens itself.
         return [
-            self._label(encoding.ids, encoding.offsets, each.targets)
-            for each, encoding in zip(rendered, encoded, strict=True)
+            self._label(encoding, each, has_own_ends=bool(self._chat))
+            for each, encoding in zip(expanded, encoded, strict=True)
         ]
 
     def _join(self, place: str, conversation: Conversation) -> Rendered:
@@ -136,16 +162,17 @@ class Encoder:
         self._findings.is_revised |= has_start or has_end
         return [] if has_start else start, [] if has_end else end
 
-    def _label(self, ids: list[int], offsets: list[Span], targets: list[Span]) -> Tokens:
+    def _label(self, encoding: Any, text: Expanded, has_own_ends: bool) -> Tokens:
+        ids, offsets = encoding.ids, encoding.offsets
         starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
         # For each token, the last span that begins before the token ends.
-        firsts, lasts = np.array([(-1, -1), *targets], dtype=np.int64).T
+        firsts, lasts = np.array([(-1, -1), *text.targets], dtype=np.int64).T
         span_ends = lasts[np.searchsorted(firsts, ends, side="left") - 1]
         # A tokenizer that trims spaces from its offsets leaves a lone space empty, at its end.
         labels = np.where((starts < span_ends) | (ends == span_ends), ids, NO_TARGET)
-        # A template writes the first and last special tokens itself.
-        first, last = ([], []) if self._chat else self._missing_ends(ids)
-        return Tokens(joined(first, ids, last), joined([NO_TARGET] * len(first), labels, last))
+        first, last = ([], []) if has_own_ends else self._missing_ends(ids)
+        tokens = Tokens(joined(first, ids, last), joined([NO_TARGET] * len(first), labels, last))
+        return self._attach(tokens, offsets, len(first), text)
 
 
 def _as_text(place: str, conversation: Conversation, turns: list[Turn]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightron_core.api import LightronError
-from lightron_core.api.data import Tokens
+from lightron_core.api.data import Attachment, Tokens
 from lightron_core.api.family import NO_TARGET
 from lightron_plugins.forms.messages import Turn, decoded, plain_turn, read_turns
 from lightron_plugins.forms.values import (
@@ -30,6 +30,7 @@ class Text:
     closes: bool
     prompt: str = ""
     """Its beginning, which is not learned."""
+    pictures: list[Attachment] = field(default_factory=list)
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Conversation:
     has_history: bool = False
     is_corrected: bool = False
     """Whether an earlier revision read its record otherwise."""
+    pictures: list[Attachment] = field(default_factory=list)
+    """Those that its turns have places for, in order."""
 
 
 Example = Text | Conversation | Tokens

@@ -2,14 +2,20 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from lightron_core.api import LightronError
 from lightron_plugins.forms.values import check_nesting, plain_name, text_of, truth_of
 
+PICTURE = "\ud800"
+"""Where a picture stands in a text. No data has it, since it is half a character."""
+PICTURE_PARTS = ("image", "image_url", "input_image")
+_CARRIERS = "image", "image_url", "url", "path", "base64", "source", "index"
+_RESIZERS = "min_pixels", "max_pixels", "resized_height", "resized_width"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     "human": "user",
@@ -40,6 +46,10 @@ class Turn:
     learned: bool = True
     has_weight: bool = False
     """One other than 0 or 1."""
+    pictures: list[Any] = field(default_factory=list)
+    """For each of its parts that is an image: the picture, its number, or None."""
+    has_parts: bool = False
+    """Its content was given as a list."""
 
     @property
     def role(self) -> str:
@@ -95,16 +105,18 @@ def _turns_of(item: dict[str, Any]) -> Iterator[Turn]:
     if content is None and not calls and not any(key in message for key in REASONING_KEYS):
         raise LightronError("has no `content`")
 
+    pictures: list[Any] = []
     is_result = message["role"] in ("tool", "ipython")
     if is_result and isinstance(content, dict | list) and not _is_parts(content):
         parts, message["content"] = [], content
     else:
-        parts = _parts(content, message)
+        parts = _parts(content, message, pictures)
         message["content"] = "".join(part.text for part in parts)
     responses = message.pop("tool_responses", ())  # Gemma keeps results in the turn that calls
     learned = _is_learned(message)
     has_weight = any(truth_of(message[key]) is None for key in _WEIGHTS if key in message)
-    yield Turn({k: v for k, v in message.items() if k not in _SWITCHES}, parts, learned, has_weight)
+    message = {key: value for key, value in message.items() if key not in _SWITCHES}
+    yield Turn(message, parts, learned, has_weight, pictures, isinstance(content, list))
     for each in responses:
         if not isinstance(each, dict):
             raise LightronError(f"has {each!r:.60} among its `tool_responses`")
@@ -144,12 +156,12 @@ def _call(stored: Any) -> dict[str, Any]:
 
 def _is_parts(content: Any) -> bool:
     return isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" for part in content
+        isinstance(part, dict) and part.get("type") in ("text", *PICTURE_PARTS) for part in content
     )
 
 
-def _parts(content: Any, message: dict[str, Any]) -> list[Part]:
-    """The text of `content`. Parts that hold reasoning move to their own key of `message`."""
+def _parts(content: Any, message: dict[str, Any], pictures: list[Any]) -> list[Part]:
+    """The text of `content`. Reasoning moves to a key of `message`, and images to `pictures`."""
     if not isinstance(content, list):
         return _by_ranges(text_of(content, "content"), message.pop("train_detail", None))
     parts = []
@@ -157,17 +169,44 @@ def _parts(content: Any, message: dict[str, Any]) -> list[Part]:
         if isinstance(part, str):
             parts.append(Part(text_of(part, "content")))
             continue
-        kind = (part.get("type") or "text") if isinstance(part, dict) else None
+        kind = _kind_of(part) if isinstance(part, dict) else None
         if kind in ("thinking", "reasoning"):
             thought = text_of(part.get(kind) or part.get("text"), kind)
             message["reasoning_content"] = message.get("reasoning_content", "") + thought
         elif kind in ("text", "input_text", "output_text"):
             text = text_of(part.get("text", part.get("content", part.get("value"))), "text")
             parts.append(Part(text, _is_learned(part)))
+        elif kind in PICTURE_PARTS:
+            parts.append(Part(PICTURE))
+            pictures.append(_carried_by(part))
+        elif medium := next((each for each in ("video", "audio") if each in str(kind)), None):
+            raise LightronError(f"has a part that is {medium}, which Lightron does not train on")
         else:
             raise LightronError(f"has a part that is not text: {part!r:.60}")
     runs = groupby(parts, lambda part: part.learned)
     return [Part("".join(part.text for part in run), learned) for learned, run in runs]
+
+
+def _kind_of(part: dict[str, Any]) -> Any:
+    """Qwen's data leaves `type` out."""
+    media = (key for key in ("image", "image_url", "video", "audio") if part.get(key))
+    return part.get("type") or next(media, "text")
+
+
+def _carried_by(part: dict[str, Any]) -> Any:
+    if key := next((key for key in _RESIZERS if part.get(key)), None):
+        raise LightronError(f"has an image with `{key}`. Sizes are set in model.processor")
+    key = next((key for key in _CARRIERS if part.get(key) not in (None, "")), "")
+    if key == "source" and isinstance(part[key], dict):  # Anthropic's
+        return _carried_by({"base64": part[key].get("data"), "url": part[key].get("url")})
+    is_bare = key == "base64" and not str(part[key]).startswith("data:")
+    return f"data:,{part[key]}" if is_bare else part.get(key)
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """A text that has pictures, as chat templates take it."""
+    pieces = filter(None, re.split(f"({PICTURE})", content))
+    return [{"type": "image"} if p == PICTURE else {"type": "text", "text": p} for p in pieces]
 
 
 def _by_ranges(text: str, ranges: Any) -> list[Part]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lightron_core import Config
 from lightron_core.api import LightronError, error_at
-from lightron_core.api.data import Cell, Record, Tokens
+from lightron_core.api.data import Cell, Record, Tokens, cut_before, part_of, shifted
 from lightron_core.api.family import NO_TARGET
 from lightron_core.api.learning import SIDE
 from lightron_plugins.forms.columns import FOR_TEMPLATE, ByColumns, Layouts
@@ -51,6 +51,9 @@ class Pairs(ByColumns):
     def make_example(self, values: dict[str, Any], record: Record) -> Pair | None:
         return make_pair(values)
 
+    def with_pictures(self, example: Any, illustrated: Callable[[Example], Example]) -> Any:
+        return Pair(illustrated(example.chosen), illustrated(example.rejected), example.warnings)
+
     def what_is_needed(self, columns: Collection[str]) -> str:
         default = Config.model_fields["objective"].default.name
         return (
@@ -86,17 +89,17 @@ class Pairs(ByColumns):
         if longest > limit:
             self.findings.warn(f"a pair is too long ({self.setting.overlong})", place)
             limit = 0 if self.setting.overlong == "drop" else limit
-        ids = [side.ids[:limit] for side in sides]
-        labels = [
-            (side.ids if side.labels is None else side.labels)[:limit].copy() for side in sides
-        ]
+        sides = [part_of(side, 0, cut_before(side.attachments, limit, limit)) for side in sides]
+        ids = [side.ids for side in sides]
+        labels = [(side.ids if side.labels is None else side.labels).copy() for side in sides]
         labels[1][:1] = NO_TARGET  # it does not follow from the other answer
         if limit and any((each[1:] == NO_TARGET).all() for each in labels):
             # It would have the best reward that there is, wherever a mean is taken.
             self.findings.warn("a pair is left out, since one of its answers has no target", place)
             ids, labels = ([each[:0] for each in both] for both in (ids, labels))
         side_of = np.repeat(np.array([0, 1], dtype=np.float32), list(map(len, ids)))
-        return Tokens(joined(*ids), joined(*labels), fields={SIDE: side_of})
+        attached = sides[0].attachments | shifted(sides[1].attachments, len(ids[0]))
+        return Tokens(joined(*ids), joined(*labels), fields={SIDE: side_of}, attachments=attached)
 
 
 def make_pair(values: dict[str, Any]) -> Pair | None:

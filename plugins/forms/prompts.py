@@ -21,7 +21,8 @@ from lightron_plugins.forms.examples import (
     turns_in,
     with_context,
 )
-from lightron_plugins.forms.messages import plain_turn, read_turns
+from lightron_plugins.forms.messages import PICTURE, as_parts, plain_turn, read_turns
+from lightron_plugins.forms.pictures import COLUMN
 from lightron_plugins.forms.values import parsed, plain_name, text_of
 
 _CONTEXT = "history", *FOR_TEMPLATE
@@ -83,20 +84,24 @@ class Prompts(ByColumns):
             prompt = replace(prompt, turns=prompt.turns[:-1]) if prompt.turns[:-1] else None
         return prompt and (prompt, record)
 
+    def with_pictures(self, example: Any, illustrated: Callable[[Example], Example]) -> Any:
+        prompt, record = example
+        return illustrated(prompt), record
+
     def encode_examples(self, examples: list[tuple[str, Any]]) -> list[Tokens]:
         encoded = self._encoder.encode_prompts([(place, each[0]) for place, each in examples])
         return [
-            self._with_one_target(ids, prompt, record)
-            for ids, (_, (prompt, record)) in zip(encoded, examples, strict=True)
+            self._with_one_target(tokens, prompt, record)
+            for tokens, (_, (prompt, record)) in zip(encoded, examples, strict=True)
         ]
 
     @classmethod
     def made_up_record(cls, ids: Callable[[int, int], list[int]]) -> dict[str, Any]:
         return {"input_ids": ids(1, 12)}
 
-    def _with_one_target(self, ids: np.ndarray, prompt: Example, record: Record) -> Tokens:
+    def _with_one_target(self, tokens: Tokens, prompt: Example, record: Record) -> Tokens:
         """The target stands for the answer. A prompt is never cut, which would change the task."""
-        limit = self.setting.seq_length
+        ids, limit = tokens.ids, self.setting.seq_length
         if len(ids) >= limit:
             if self.setting.overlong == "error":
                 cause = f"this prompt has {len(ids)} tokens, and training.seq_length is {limit}"
@@ -106,8 +111,12 @@ class Prompts(ByColumns):
             return Tokens(np.zeros(0, np.int32))
         ignored = self.setting.source.ignored_columns
         values = {name: value for name, value in record.values.items() if name not in ignored}
+        if tokens.attachments:  # rewards get their files, and None for one that lay in the record
+            values = {k: v for k, v in values.items() if k not in self._illustrator.columns_in([k])}
+            values[COLUMN] = [each.file for _, each in sorted(tokens.attachments.items())]
         kept = Record(record.place, values | _as_given(prompt))
-        return Tokens(joined(ids, [0]), joined([NO_TARGET] * len(ids), [0]), record=kept)
+        labels = joined([NO_TARGET] * len(ids), [0])
+        return Tokens(joined(ids, [0]), labels, record=kept, attachments=tokens.attachments)
 
 
 def _question(values: dict[str, Any]) -> Conversation | None:
@@ -130,7 +139,13 @@ def _as_given(prompt: Example) -> dict[str, Any]:
     if isinstance(prompt, Tokens):
         return {"prompt": prompt.ids.tolist()}
     if isinstance(prompt, Text):
-        return {"prompt": prompt.text}
+        return {"prompt": prompt.text.replace(PICTURE, "<image>")}
     messages = [turn.message for turn in prompt.turns]
-    is_text = not prompt.needs_template and len(messages) == 1
-    return {"prompt": messages[0]["content"] if is_text else messages}
+    if not prompt.needs_template and len(messages) == 1:
+        return {"prompt": messages[0]["content"].replace(PICTURE, "<image>")}
+    return {"prompt": [_with_parts(each) for each in messages]}
+
+
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    has_pictures = isinstance(content := message["content"], str) and PICTURE in content
+    return message | {"content": as_parts(content)} if has_pictures else message

@@ -8,6 +8,7 @@ from lightron_plugins.forms.values import plain_name
 _PICTURES = re.compile(
     r"(images?|imgs?|pictures?|photos?|videos?)([ _](urls?|paths?|files?|\d+))?|pixel_values"
 )
+_OTHER_MEDIA = re.compile(r"(video|audio)s?([ _](urls?|paths?|files?|\d+))?")
 _WEIGHTS = re.compile(r"(.*[ _])?(weights?|masks?)")
 _BOOKKEEPING = re.compile(
     r"(.*[ _.])?(ids?|uuid|idx|index|hash|url|date|timestamp)|source|split|lang(uage)?|unnamed.*|"
@@ -17,6 +18,11 @@ _PICTURE_FILES = b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF"
 
 def is_for_pictures(name: str) -> bool:
     return bool(_PICTURES.fullmatch(plain_name(name)))
+
+
+def other_medium(name: str) -> str | None:
+    match = _OTHER_MEDIA.fullmatch(plain_name(name))
+    return match and match[1]
 
 
 def is_for_weights(name: str) -> bool:
@@ -34,10 +40,14 @@ def is_empty(value: Any) -> bool:
     return value is None or value in ("", "[]") or value != value
 
 
+def holds_file(value: Any) -> bool:
+    is_word = isinstance(value, str) and len(value) < 20 and value.isalpha()  # such as "no"
+    return not (is_empty(value) or is_word or isinstance(value, int | float))
+
+
 def holds_picture(name: str, value: Any) -> bool:
     if is_for_pictures(name):
-        is_word = isinstance(value, str) and len(value) < 20 and value.isalpha()  # such as "no"
-        return not (is_empty(value) or is_word or isinstance(value, int | float))
+        return holds_file(value)
     first = value[0] if isinstance(value, list) and value else value
     content = first.get("bytes") if isinstance(first, dict) else first
     is_decoded = type(content).__module__.startswith("PIL.")

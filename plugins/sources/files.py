@@ -3,7 +3,6 @@
 import glob
 import re
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ from lightron_plugins.sources.token_files import TokenFile
 
 
 class Files(ByName):
-    """Text, JSON, CSV, Parquet and Arrow files, or files of token ids."""
+    """Text, JSON, CSV, Parquet, Arrow and WebDataset files, or files of token ids."""
 
     reads = "split", "columns", "text_unit", "encoding", "token_dtype", "separator_id"
     description = "local data"
@@ -80,7 +79,7 @@ class FileRecords(InFiles):
         automatic = "file" if reading.packing == "concat" else "line"
         unit = automatic if options.text_unit == "auto" else options.text_unit
         self._how = how = ReadOptions(reading.form, unit, options.encoding)
-        super().__init__(lambda: chain.from_iterable(read_file(f, how) for f in files), files)
+        super().__init__(lambda: (r for f in files for r in _of_file(f, read_file(f, how))), files)
         if all(file.suffix.lower() in FORMATS[:-2] for file in files):
             self.size = sum(file.stat().st_size for file in files)
 
@@ -88,7 +87,12 @@ class FileRecords(InFiles):
         return [super().key(), list(map(format_of, self.files)), self._how.text_unit]
 
     def part_of(self, file: Path, are_few: bool) -> Part:
-        return part_of_records(file, self._how, are_few)
+        part = part_of_records(file, self._how, are_few)
+        return part._replace(read=lambda shard: _of_file(file, part.read(shard)))
+
+
+def _of_file(file: Path, records: Iterator[Record]) -> Iterator[Record]:
+    return (record._replace(file=file) for record in records)
 
 
 class _IdFiles(InFiles):

@@ -27,6 +27,8 @@ def data_files(folder: Path, wants_tokens: bool) -> tuple[list[Path], list[Path]
     )
     tokens = [file for file in files if format_of(file) in TOKEN_FILES]
     records = [file for file in files if format_of(file) in FORMATS]
+    # Beside other data, a tar file is more likely an archive of it than a shard.
+    records = [file for file in records if format_of(file) != ".tar"] or records
     stems = {_stem(file) for file in tokens}
     data = [
         file

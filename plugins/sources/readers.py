@@ -24,6 +24,7 @@ from lightron_core.api import (
 )
 from lightron_core.api.data import MAX_RECORD, TOO_LONG, Cell, Form, Record
 from lightron_plugins.sources.columnar import read_columnar
+from lightron_plugins.sources.webdataset import read_shard
 
 PLAIN_TEXT = (".txt", ".text", ".md")
 TOKEN_FILES = (".bin", ".npy")
@@ -48,6 +49,8 @@ def format_of(path: Path) -> str:
 def read_file(path: Path, reading: ReadOptions) -> Iterator[Record]:
     if (suffix := format_of(path)) in (".parquet", ".arrow"):
         yield from read_columnar(path, suffix, reading.form)
+    elif suffix == ".tar":
+        yield from read_shard(path)
     else:
         with open_text(path, reading.encoding) as stream:
             yield from _TEXT_FORMATS[suffix](path, stream, reading)
@@ -254,4 +257,4 @@ _TEXT_FORMATS: dict[str, Callable[[Path, TextIO, ReadOptions], Iterator[Record]]
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_json_records),
     **dict.fromkeys([".csv", ".tsv"], _read_table),
 }
-FORMATS = (*_TEXT_FORMATS, ".parquet", ".arrow")
+FORMATS = (*_TEXT_FORMATS, ".tar", ".parquet", ".arrow")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from lightron_plugins.forms.chat.template import Message
-from lightron_plugins.forms.messages import REASONING_KEYS, Turn
+from lightron_plugins.forms.messages import PICTURE, REASONING_KEYS, Turn
 
 Kind = Literal["content", "reasoning", "call"]
 
@@ -83,6 +83,10 @@ class Marker:
         return MARK.sub("", marked_text[match.end() :])
 
     def _wrap(self, text: str, turn: int, kind: Kind, learned: bool = True) -> str:
+        if PICTURE in text:  # a template gets the texts between pictures as parts of their own
+            return PICTURE.join(
+                self._wrap(each, turn, kind, learned) for each in text.split(PICTURE)
+            )
         if kind not in self._kinds or not text.strip():
             return text
         start = _length_of(_LEADING, text)

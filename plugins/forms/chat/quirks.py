@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from lightron_plugins.forms.chat.template import Message, Template, TemplateFailure, TemplateInputs
+from lightron_plugins.forms.messages import PICTURE, as_parts
 
 _QUESTION, _ANSWER, _NAME, _KEY, _VALUE, _RESULT = (f"qzx{letter}" for letter in "qankvr")
 _USER = {"role": "user", "content": _QUESTION}
@@ -42,7 +43,9 @@ class TemplateQuirks:
         message, content = dict(message), message["content"]
         if not isinstance(content, str) and not self.takes_objects:
             content = message["content"] = json.dumps(content, ensure_ascii=False)
-        if self.text_as_parts and isinstance(content, str):
+        if isinstance(content, str) and PICTURE in content:
+            message["content"] = as_parts(content)
+        elif self.text_as_parts and isinstance(content, str):
             message["content"] = [{"type": "text", "text": content}]
         if message.get("tool_calls") and self.arguments_as_text:
             message["tool_calls"] = list(map(_with_arguments_as_text, message["tool_calls"]))
@@ -68,11 +71,11 @@ def find_quirks(template: Template) -> TemplateQuirks:
         except TemplateFailure:
             return ""
 
-    quirks, as_parts = TemplateQuirks(), TemplateQuirks(text_as_parts=True)
+    quirks, listing = TemplateQuirks(), TemplateQuirks(text_as_parts=True)
     if _ANSWER not in sample(quirks, _USER, _ASSISTANT) and _ANSWER in sample(
-        as_parts, _USER, _ASSISTANT
+        listing, _USER, _ASSISTANT
     ):
-        quirks = as_parts
+        quirks = listing
 
     function = {"name": _NAME, "arguments": {_KEY: _VALUE}}
     calls = [{"id": _CALL_ID, "type": "function", "function": function}]
