@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightron_core.api.data import Attachment, shifted, with_attachments
 from lightron_core.api.family import (
     NO_TARGET,
     PADDING,
@@ -137,8 +138,12 @@ class Batcher:
         )
         targets = np.full_like(ids, NO_TARGET)
         targets[[end - 1 for end in ends]] = 0
+        attached: dict[int, Attachment] = {}
+        for group, prompt in zip(groups, prompts, strict=True):
+            attached |= shifted(group[0].query.attachments, prompt.columns.start)
+        row = {"input_ids": ids, "positions": positions, "targets": targets}
         return Pass(
-            {"input_ids": ids, "positions": positions, "targets": targets},
+            with_attachments(row, attached, np.arange(len(ids))),
             PromptPass(self._states, prompts),
             [draft for group in groups for draft in group],
             [number for number, group in enumerate(groups) for _ in group],
@@ -152,7 +157,8 @@ class Batcher:
         positions[:count] = [draft.length - 1 for draft in drafts]
         unit = _ROUND_COLUMNS[self._device.type]
         reach = int(positions.max() // unit + 1) * unit
-        sampling = TokenPass(self._states, to_device(torch.tensor(positions), self._device), reach)
+        on_device = to_device(torch.tensor(positions), self._device)
+        sampling = TokenPass(self._states, on_device, reach, [d.query.attachments for d in drafts])
         positions[count:] = PADDING
         row = {"input_ids": ids, "positions": positions, "targets": np.zeros_like(ids)}
         row[START] = np.arange(slots)

@@ -195,7 +195,11 @@ def _generate(model: Model, drafts: list[Draft], options: SamplingOptions) -> No
         return [draft.answer.ids[-1] for draft in drafts] if has_work else None
 
     most = max(draft.query.max_new_tokens for draft in drafts)
-    model.generate([draft.query.ids for draft in drafts], most, choose)
+    prompts, attachments = zip(*((d.query.ids, d.query.attachments) for d in drafts), strict=True)
+    if any(attachments):
+        model.generate(list(prompts), most, choose, attachments)
+    else:
+        model.generate(list(prompts), most, choose)
 
 
 def _draw_for(

@@ -106,6 +106,10 @@ class ServerSampler(Sampler):
         self._sent = folder
 
     def start(self, queries: Sequence[Query], options: SamplingOptions) -> Callable[[], Groups]:
+        for picture in (each for query in queries for each in query.attachments.values()):
+            raise self.error(
+                f"{picture.place} has a picture, which only the sampler `model` takes."
+            )
         return self._started(lambda: self._answer_all(queries, options))
 
     def close(self) -> None:

@@ -45,6 +45,8 @@ class Choices(Task):
                 self._questions.append(self._question(record, prompt.ids))
             except LightronError as error:
                 raise error_at(record.place, error) from None
+            for example in self._questions[-1].examples if prompt.attachments else ():
+                example["images"] = prompt.attachments
 
     def evaluate(self) -> Mapping[str, float]:
         examples = [example for question in self._questions for example in question.examples]

@@ -67,4 +67,5 @@ class Episode:
             "input_ids": ids,
             "labels": [NO_TARGET if p is None else n for n, p in zip(ids, logprobs, strict=True)],
             "old_logprobs": [each or 0.0 for each in logprobs],
+            **({"images": self.prompt.attachments} if self.prompt.attachments else {}),
         }

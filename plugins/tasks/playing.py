@@ -59,6 +59,7 @@ class Player:
                 [episode.seed for episode in (first, *others)],
                 min(self._options.max_new_tokens, seq_length - first.length),
                 self._stop_ids,
+                first.prompt.attachments,
             )
             for first, *others in groups
         ]

@@ -46,11 +46,14 @@ class Replier:
         if not self._tools:
             return prompts
         records = [
-            _for_template(each) | {"prompt": each.values["prompt"], "tools": self._schemas}
+            _for_template(each)
+            | {"prompt": each.values["prompt"], "tools": self._schemas}
+            | ({"images": list(each.attachments.values())} if each.attachments else {})
             for each in prompts
         ]
         told = [
-            p._replace(ids=new.ids) for p, new in zip(prompts, reader.read(records), strict=True)
+            old._replace(ids=new.ids, attachments=new.attachments)
+            for old, new in zip(prompts, reader.read(records), strict=True)
         ]
         if told[0].ids == prompts[0].ids and not prompts[0].values.get("tools"):
             raise self._task.error(

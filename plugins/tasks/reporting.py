@@ -1,5 +1,6 @@
 """What a step of rollouts leaves: its metrics, its file, and an answer for the console."""
 
+import base64
 import json
 import math
 from collections.abc import Sequence
@@ -66,6 +67,10 @@ def without_targets(example: Line) -> Line:
     return example | {"labels": [NO_TARGET] * len(example["labels"])}
 
 
+def _as_data_url(content: bytes | None) -> str:
+    return f"data:image/*;base64,{base64.b64encode(content or b'').decode()}"
+
+
 def write(
     path: Path, examples: list[Line], episodes: list[Episode], scores: Scores, kept: list[bool]
 ) -> None:
@@ -73,10 +78,12 @@ def write(
     lines = []
     for number, (example, episode) in enumerate(zip(examples, episodes, strict=True)):
         logged = {name: each[number] for name, each in scores.columns.items() if each[number:]}
-        about = {
+        about: Line = {
             "source": episode.prompt.place,
             **({"answer": episode.text} if episode.text else {}),
         }
+        if pictures := episode.prompt.attachments.values():
+            about["images"] = [each.file or _as_data_url(each.content) for each in pictures]
         example = example if kept[number] else without_targets(example)
         lines.append(json.dumps(logged | example | about, default=str) + "\n")
     try:

@@ -46,6 +46,11 @@ Line = dict[str, Any]
 _MADE_HERE = {"advantage", "old_logprobs", "reward"}
 
 
+def _with_only(example: Example, *columns: str) -> Example:
+    wanted = "input_ids", "labels", "images", *columns
+    return {name: example[name] for name in wanted if name in example}
+
+
 class Rollouts(Task):
     """Sample answers to the data's prompts, score them, and train on them."""
 
@@ -212,7 +217,7 @@ class Rollouts(Task):
 
     def _weigh_by_importance(self, examples: list[Example]) -> Line:
         """The ratio then starts from this step's weights, and a capped weight covers the lag."""
-        plain = [{name: each[name] for name in ("input_ids", "labels")} for each in examples]
+        plain = [_with_only(each) for each in examples]
         own = self.setting.engine.logprobs(
             plain, like_ids=True, temperature=self.options.temperature
         )
@@ -228,8 +233,7 @@ class Rollouts(Task):
 
     def _updates(self, examples: list[Example], kept: np.ndarray) -> list[list[Example]]:
         """The examples of each update. A step that has dropped all still has one, on no target."""
-        wanted = "input_ids", "labels", *sorted(self._columns)
-        trained = [{name: example[name] for name in wanted} for example in examples]
+        trained = [_with_only(example, *sorted(self._columns)) for example in examples]
         numbers = np.arange(kept.size).reshape(kept.shape)
         if not (shares := groups_by_update(kept, self.options)):
             self._warn_once("a step has dropped all its answers, so its gradient is 0")

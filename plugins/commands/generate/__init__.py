@@ -29,13 +29,16 @@ class Generate(Command):
         trust: Trust = None,
         plugins: Annotated[str, typer.Option(help="A stack to split it by, as in '[tp]'.")] = "[]",
         ranks: Ranks = None,
+        image: Annotated[
+            list[str] | None, typer.Option(help="A picture's file or URL; repeatable.")
+        ] = None,
     ) -> None:
         warm_up()
         from lightron_plugins.commands.generate.generation import as_record, config_for, generate
 
         stack = read_yaml(plugins, "--plugins").value
         stack = stack if isinstance(stack, list) else [stack]
-        config = config_for(model, stack, trust_remote_code, trust or ())
+        config = config_for(model, stack, trust_remote_code, trust or (), bool(image))
         how = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-        record = as_record(config.model, prompt, chat, system)
+        record = as_record(config.model, prompt, chat, system, image or [])
         Console().say(generate(config, ranks, record, how | {"top_k": top_k, "top_p": top_p}))

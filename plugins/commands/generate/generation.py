@@ -33,10 +33,11 @@ class FrozenMatrices(Plugin):
 
 
 def config_for(
-    name: str, stack: list[Any], trust_remote_code: bool, trusted: Sequence[str]
+    name: str, stack: list[Any], trust_remote_code: bool, trusted: Sequence[str], sees: bool = False
 ) -> Config:
     model: dict[str, Any] = {"name": name, "trust_remote_code": trust_remote_code}
-    dataset, own_plugins = {}, []
+    dataset: dict[str, Any] = {"fetch_images": True}  # the user has typed any URL
+    own_plugins, has_tower = [], sees
     if checkpoint := checkpoint_in(as_path(name)):
         settings = json.loads((checkpoint.model_folder / "config.json").read_bytes())
         if any("SequenceClassification" in each for each in settings.get("architectures") or ()):
@@ -45,6 +46,8 @@ def config_for(
         model["router_bias_rate"] = stored["model"].get("router_bias_rate", 0.0)
         dataset["chat_template_kwargs"] = stored["dataset"].get("chat_template_kwargs", {})
         own_plugins = [choice.model_dump() for choice in plugins_of(checkpoint, trusted)]
+        has_tower |= checkpoint.manifest["has_tower"]
+    model["tower"] = has_tower
     plugins = [*own_plugins, f"{__name__}:{FrozenMatrices.__name__}", *stack]
     training = {"seq_length": 1, "global_batch_size": 1}
     return parse_config(
@@ -52,23 +55,36 @@ def config_for(
     )
 
 
-def as_record(options: ModelOptions, prompt: str, chat: bool | None, system: str | None) -> Any:
+def as_record(
+    options: ModelOptions,
+    prompt: str,
+    chat: bool | None,
+    system: str | None,
+    images: Sequence[str] = (),
+) -> Any:
     """The prompt as a question, if the model has a chat template, or else as text."""
     if system and chat is False:
         raise LightronError("--system: a system prompt needs the chat template.")
     try:
-        tokenizer = resolve_model(options).tokenizer
+        source = resolve_model(options.model_copy(update={"tower": "auto"}))
     except LightronError as error:  # this command has flags in the place of a config's keys
         advice = "set `model.trust_remote_code: true`", "add --trust-remote-code"
         raise LightronError(str(error).replace(*advice)) from None
-    if not tokenizer:
+    if images and not source.processor:
+        raise LightronError(f"--image: {options.name} reads no pictures.")
+    if not (tokenizer := source.tokenizer):
         raise LightronError(f"{options.name} has no tokenizer, so it cannot read a prompt.")
     has_template = bool(tokenizer.full.chat_template)
     if (chat or system) and not has_template:
         flag = "--chat" if chat else "--system"
         raise LightronError(f"{flag}: {options.name} has no chat template.")
+    pictures = {"images": list(images)} if images else {}
+    if images and "<image>" not in prompt:
+        prompt = "<image>" * len(images) + prompt
     if has_template and chat is not False:
-        return {"messages": [{"role": "user", "content": prompt}], "system": system}
+        return {"messages": [{"role": "user", "content": prompt}], "system": system, **pictures}
+    if images:
+        return {"text": prompt, **pictures}
     return {"input_ids": tokenizer.full(prompt).input_ids or tokenizer.end_ids}
 
 

@@ -1,8 +1,10 @@
 """Runs one rank of the real stack on fake tensors, and counts its memory and its traffic."""
 
+import random
 from collections import Counter
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightron_core import Config
+from lightron_core.api.data import Attachment, with_attachments
 from lightron_core.api.family import Model
 from lightron_core.api.parallel import Handle, Plugin, Request, Step, Trait, hookimpl, seams
 from lightron_core.api.tools import (
@@ -93,9 +96,20 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def _full_row(model: Model, length: int) -> dict[str, np.ndarray]:
+def _full_row(model: Model, source: ModelSource, length: int, number: int) -> dict[str, np.ndarray]:
+    """With as many pictures as the start of the data has for so many tokens."""
     row = {name: np.zeros(length) for name in ("input_ids", "targets", *model.extra_fields)}
-    return row | {"positions": np.arange(length)}
+    attached: dict[int, Attachment] = {}
+    processor, rng, start = source.processor, random.Random(number), 0
+    while source.has_tower and processor:
+        picture = replace(processor.made_up(rng), digest=f"{number} {start}")
+        has_enough = sum(e.cost for e in attached.values()) >= processor.cost_per_token * length
+        if has_enough or start + picture.length > length:
+            break
+        attached[start] = picture
+        row["input_ids"][start : start + picture.length] = processor.placeholder_id
+        start += picture.length + 1
+    return with_attachments(row | {"positions": np.arange(length)}, attached, np.arange(length))
 
 
 def rehearse(
@@ -127,9 +141,10 @@ def _rehearse(
             for each in filter(None, (trainer, second)):
                 each.allocate()
             moments = [m for e in ledger.trained() for m in trainer.optimizer.moments(e).values()]
-        row = _full_row(trainer.model, config.training.seq_length)
+        full_row = partial(_full_row, trainer.model, source, config.training.seq_length)
+        alike = list(map(full_row, range(config.training.micro_batch_size)))
         total = config.training.global_batch_size
-        rows = [[row] * len(part) for part in trainer.deal(range(total))]
+        rows = [alike[: len(part)] for part in trainer.deal(range(total))]
         step = trainer.forward_backward(1, rows, total)
         with meter:
             trainer.sum_totals(step)

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import groupby, pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lightron_core import Config
 from lightron_core.api import Console, counted
+from lightron_core.api.data import Attached, Attachment, attached_to
 from lightron_core.api.family import NO_TARGET
 from lightron_core.api.learning import SIDE, make_objective
 from lightron_core.api.sampling import Prompt, prompt_in
@@ -45,8 +47,9 @@ def prepare_and_show(config: Config, rows: int) -> None:
 
 def _show_prompt(prompt: Prompt, tokenizer: Any, console: Console) -> None:
     console.say((f"\nThe prompt at {prompt.place}, of {len(prompt.ids):,} tokens:", "bold"))
-    ids = prompt.ids[-_TOKENS_SHOWN:]
-    console.say(tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids)))
+    items = _with_pictures(prompt.ids, prompt.attachments)[-_TOKENS_SHOWN:]
+    text = _as_text([each for _, each in items], tokenizer)
+    console.say(text if tokenizer else text.strip())
     columns = ", ".join(name for name in prompt.values if name != "prompt")
     console.say(("columns for rewards: ", "bold"), columns or "none")
 
@@ -76,17 +79,40 @@ def _parts(row: Row) -> list[tuple[str, Row]]:
 
 
 def _marked(row: Row, tokenizer: Any, in_colour: bool) -> list[tuple[str, str]]:
-    ids = row["input_ids"].tolist()
     learned = [False, *(row["targets"] != NO_TARGET).tolist()]
+    items = _with_pictures(row["input_ids"].tolist(), attached_to(row))
     parts = []
-    for is_target, pairs in groupby(
-        zip(ids[:_TOKENS_SHOWN], learned, strict=False), lambda p: p[1]
-    ):
-        tokens = [token for token, _ in pairs]
-        text = tokenizer.decode(tokens) if tokenizer else f" {' '.join(map(str, tokens))} "
+    for is_target, run in groupby(items[:_TOKENS_SHOWN], lambda item: learned[item[0]]):
+        text = _as_text([each for _, each in run], tokenizer)
         parts.append(
             (f"«{text}»" if is_target and not in_colour else text, "green" if is_target else "dim")
         )
-    if len(ids) > _TOKENS_SHOWN:
-        parts.append((f" ... and {len(ids) - _TOKENS_SHOWN} more tokens", "italic"))
+    if items[_TOKENS_SHOWN:]:
+        more = len(row["input_ids"]) - items[_TOKENS_SHOWN][0]
+        parts.append((f" ... and {more} more tokens", "italic"))
     return parts
+
+
+def _with_pictures(ids: list[int], attached: Attached) -> list[tuple[int, int | Attachment]]:
+    """Each token with its index, and each picture in the place of all its own."""
+    items: list[tuple[int, int | Attachment]] = list(enumerate(ids))
+    for start, picture in sorted(attached.items(), reverse=True):
+        items[start : start + picture.length] = [(start, picture)]
+    return items
+
+
+def _as_text(items: list[Any], tokenizer: Any) -> str:
+    texts: list[str] = []
+    for is_picture, run in groupby(items, lambda each: isinstance(each, Attachment)):
+        alike = list(run)
+        if is_picture:
+            texts += map(_described, alike)
+        else:
+            texts.append(tokenizer.decode(alike) if tokenizer else f" {' '.join(map(str, alike))} ")
+    return "".join(texts)
+
+
+def _described(picture: Attachment) -> str:
+    name = Path(picture.file).name if picture.file else "a picture"
+    size = " by ".join(map(str, picture.details.get("size", ())))
+    return f"[{name}, {size}, {counted(picture.length, 'token')}]"

@@ -1,6 +1,7 @@
 """Runs the comparison and, if it fails, looks for the smallest stack that still does."""
 
 import math
+import random
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -18,6 +19,7 @@ from lightron_core.api.tools import (
     declare_layout,
     dry_run,
     resolve_model,
+    settle_tower,
 )
 from lightron_plugins.commands.verify.judge import TOLERANCES, Judge
 from lightron_plugins.commands.verify.shrinking import (
@@ -133,6 +135,8 @@ def _prepare(
         notes.append("The batch is that of the first phase.")
     changes = optimizer | unscheduled | how | {"parameter_groups": groups, "total_steps": STEPS}
     config = config.changed(training=changes, eval=None, phases=[], checkpoint={"keep_best": False})
+    if source.processor:  # as the whole of the data has decided it
+        config = config.changed(model={"tower": bool(source.has_tower)})
     config, dropouts = without_dropout(config, source)
     if dropouts:
         notes.append(
@@ -153,7 +157,21 @@ def _prepare(
                 f"The model of {size:,} parameters is shrunk, keeping its heads, ties and "
                 "remainders. --full keeps it, and the data, whole."
             )
+        if source.has_tower:
+            notes.append(_about_pictures(config))
     return config, ranks
+
+
+def _about_pictures(config: Config) -> str:
+    source = resolve_model(config.model)
+    settle_tower(config, source, {})
+    assert source.processor
+    shortest = min(source.processor.made_up(random.Random(n)).length for n in range(16))
+    if shortest + 2 > config.training.seq_length:
+        raise LightronError(
+            f"a picture takes {shortest} tokens, so none fits a made-up row. Verify with --full."
+        )
+    return "Its documents have up to two pictures each."
 
 
 def _halved(choice: Any) -> dict[str, Any]:

@@ -1,17 +1,24 @@
 """Made-up rows that are awkward to split."""
 
 import random
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from lightron_core import Config
+from lightron_core.api.data import Processor, with_attachments
 from lightron_core.api.family import NO_TARGET
 from lightron_core.api.learning import SIDE, Objective
 
 
 def awkward_row(
-    config: Config, objective: Objective, vocab: int, shares: bool, number: int
+    config: Config,
+    objective: Objective,
+    vocab: int,
+    shares: bool,
+    processor: Processor | None,
+    number: int,
 ) -> dict[str, Any]:
     """Rows of uneven length with documents of any length, of which some have no target.
 
@@ -48,4 +55,22 @@ def awkward_row(
         row[name] = np.array([rng.uniform(*column.typical) for _ in targets])
     if per_example > 1:
         row[SIDE] = np.repeat(np.arange(len(sizes)) % per_example, sizes)
-    return row
+    return _with_pictures(row, sizes, processor, rng) if processor else row
+
+
+def _with_pictures(
+    row: dict[str, Any], sizes: list[int], processor: Processor, rng: random.Random
+) -> dict[str, Any]:
+    """A document gets up to two, or none, each with a token of text before and after it."""
+    ids, attached = row["input_ids"], {}
+    ids[ids == processor.placeholder_id] = 0
+    for start, stop in pairwise(accumulate(sizes, initial=0)):
+        for _ in range(rng.choice([0, 1, 1, 2])):
+            picture = processor.made_up(rng)
+            if (room := stop - start - picture.length - 2) >= 0:
+                start += 1 + rng.randint(0, room // 2)
+                attached[start] = picture
+                ids[start : start + picture.length] = processor.placeholder_id
+                row["targets"][start - 1 : start + picture.length - 1] = NO_TARGET
+                start += picture.length
+    return with_attachments(row, attached, np.arange(len(ids)))

@@ -26,8 +26,9 @@ def _smaller(value: int, floor: int, period: int) -> int:
 def shrink_step(config: Config, ranks: int, row_sharers: int) -> Config:
     training = config.training
     at_once = row_sharers * min(training.micro_batch_size, 4)
+    least = 96 if config.model.tower is True else 40  # a small picture of Gemma 4's has 70 tokens
     changes = {
-        "seq_length": _smaller(training.seq_length, 40, 2 * ranks),
+        "seq_length": _smaller(training.seq_length, least, 2 * ranks),
         "micro_batch_size": min(training.micro_batch_size, 4),
         "global_batch_size": _smaller(training.global_batch_size, 6 * at_once, at_once),
     }
@@ -65,7 +66,10 @@ def shrink_teacher(config: Config, ranks: int) -> ModelOptions | None:
     layers = min(theirs.num_hidden_layers, max(4, ours.num_hidden_layers))
     # First values go by a parameter's name, so with the student's range it could be its twin.
     own = {"vocab_size": ours.vocab_size, "initializer_range": 2 * ours.initializer_range}
-    return _shrunk(teacher, layers, ranks, config, **own)
+    small = _shrunk(teacher, layers, ranks, config, **own)
+    # A student that was small already keeps its pictures' size, and so must the teacher.
+    is_alike = config.model.tower is not True or small.processor == config.model.processor
+    return small if is_alike else None
 
 
 def _shrunk(source: ModelSource, layers: int, ranks: int, run: Config, **own: Any) -> ModelOptions:
@@ -77,9 +81,11 @@ def _shrunk(source: ModelSource, layers: int, ranks: int, run: Config, **own: An
         if (token := getattr(text, key, None)) is not None:
             changes[key] = token % changes["vocab_size"] if isinstance(token, int) else 0
     values = _with_text_keys(source, changes)
-    return source.options.model_copy(
-        update={"weights": "random", "config": values, "new_tokens": []}
-    )
+    update: dict[str, Any] = {"weights": "random", "config": values, "new_tokens": []}
+    if run.model.tower is True and source.family:
+        tower, processor = source.family.shrunk_tower(changes["hidden_size"])
+        update |= {"config": values | dict(tower), "processor": dict(processor), "tower": True}
+    return source.options.model_copy(update=update)
 
 
 def _with_text_keys(source: ModelSource, changes: dict[str, Any]) -> dict[str, Any]:

@@ -87,6 +87,7 @@ class Trajectory:
         rollouts = rollouts_of(config)
         self._data = RankData(world, config, models) if trial.real_data and not rollouts else None
         self._vocab, self._is_exact = models.source.vocab_size, trial.is_exact
+        self._processor = models.source.processor if models.source.has_tower else None
         self._numbers = {entry: number for number, entry in enumerate(self.trainer.ctx.ledger)}
         self._band = 2 * len(self._numbers) + 5  # each stage has its own range of `order`
         models.start_afresh()
@@ -105,7 +106,9 @@ class Trajectory:
         objective = self.trainer.model.objective
         # A repeated token repeats its rounding, and one flipped route then looks like several.
         shares = self._is_exact or not objective.is_cross_entropy
-        made_up = partial(awkward_row, self._config, objective, self._vocab, shares)
+        made_up = partial(
+            awkward_row, self._config, objective, self._vocab, shares, self._processor
+        )
         parts = self.trainer.deal(range((number - 1) * size, number * size))
         return [list(map(made_up, part)) for part in parts]
 
