@@ -29,7 +29,7 @@ from lightron_plugins.commands.plan.search import search
 from lightron_plugins.commands.verify.shrinking import shrink_model
 
 ALL = sorted(OWN_FAMILIES)
-WRAPPERS = ["gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"]
+WRAPPERS = [name for name in ALL if "text_config" in OWN_FAMILIES[name].test_config]
 # Between them these have every block that the others have.
 DISTINCT = [
     "deepseek_v3",

@@ -1,0 +1,381 @@
+"""Training on pictures: against transformers, under each stack, and with the other features."""
+
+import json
+import random
+
+import pytest
+import torch
+import transformers
+from helpers import check_stack, console_of, losses, metrics, quick_only, stack, stored
+from peft import PeftModel
+from pictures import (
+    SEEING,
+    config_for,
+    conversations,
+    load_model,
+    save_model,
+    their_logprobs,
+    train_as_transformers,
+    whole_processor,
+)
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from lightron_core import Engine, LightronError, export
+from lightron_core.loading.source import resolve_model
+from lightron_core.testing import assert_equal_to_one_process, run_ranks, train
+from lightron_plugins.commands.plan.machines import PRESETS
+from lightron_plugins.commands.plan.planner import make_plan
+from lightron_plugins.families.pictures.tower import SharedTower
+
+COUNTS = [1, 0, 2, 0, 0, 0, 2, 0, 1]  # the second step has none
+SP = "tp: {size: 2, sequence_parallel: true}"
+
+
+def exported(config, name="out"):
+    return export(config.output_dir, config.output_dir.parent / name, "float64")
+
+
+def assert_trained_as_transformers(config, family, steps):
+    folder = config.output_dir.parent
+    expected, weights = train_as_transformers(folder, family, steps, config.training)
+    assert losses(config) == pytest.approx(expected, abs=1e-7)
+    torch.testing.assert_close(
+        load_model(exported(config)).state_dict(), weights, rtol=0, atol=1e-7
+    )
+
+
+@pytest.mark.parametrize("family", [*SEEING, "llava"])
+def test_it_trains_as_transformers_also_through_a_step_without_pictures(tmp_path, family):
+    records = conversations(tmp_path, COUNTS)
+    config = config_for(tmp_path, family, records)
+    train(config.changed(training={"total_steps": 2}))
+    train(config)
+    assert_trained_as_transformers(config, family, [records[n : n + 3] for n in (0, 3, 6)])
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "ranks"),
+    quick_only(
+        [
+            ("qwen3_vl", f"{SP}, pp 2", 4),
+            ("gemma3", "recompute, cp-ring 2, fsdp2 2", 4),
+            ("llava", "recompute, fsdp2 2", 2),
+            ("idefics3", "tp: {size: 2, broadcast_batch: true}, cp-ulysses 2", 4),
+            ("qwen3_vl", "ddp: {size: 3, bucket_mib: 0.001}", 3),
+            ("qwen3_vl_moe", "cp-ring 2, ep 2, pp: {size: 2, split: [1, 2]}", 4),
+            ("qwen3_vl", "pp: {size: 2, schedule: zero-bubble-v}, fsdp2 2", 4),
+            ("qwen3_vl", "pp: {size: 2, schedule: interleaved}, ddp 2", 4),
+            ("qwen3_5", "cp-ulysses 2, cp-ring 2", 4),
+            ("qwen3_5_moe", "ep 2, fsdp2: {size: 2, cpu_offload: true}, ddp 2", 4),
+            ("gemma4", f"{SP}, cp-ring 2", 4),
+            ("mistral3", "cp-ring 3, pp: {size: 2, schedule: zero-bubble}", 6),
+            ("idefics3", "fsdp2: {size: 3, reshard_after_backward: false}", 3),
+            ("qwen3_vl", "compile: {backend: aot_eager}, tp 2", 2),
+            ("llava", "ddp 3", 3),
+        ],
+        0, 1, 2,
+    ),
+)  # fmt: skip
+def test_packed_rows_train_as_transformers_under_a_stack(tmp_path, family, text, ranks):
+    """Some ranks and micro-batches have no picture. An epoch is one step."""
+    records = conversations(tmp_path, [2, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 2])
+    config = config_for(tmp_path, family, records, text, dataset={"packing": "whole"})
+    rows = {"training": {"epochs": 1, "global_batch_size": 1}, "plugins": []}
+    with Engine(config.changed(**rows)) as engine:
+        sizes = {"global_batch_size": engine.config.training.total_steps, "micro_batch_size": 1}
+    assert 3 <= sizes["global_batch_size"] < len(records)
+    train(config := config.changed(training=sizes), ranks)
+    assert_trained_as_transformers(config, family, [records] * 3)
+
+
+@pytest.mark.parametrize("family", quick_only([*SEEING, "llava"], 2))
+def test_verify_makes_up_pictures(tmp_path, family):
+    text = "ddp 2" if family == "llava" else "cp-ring 2"
+    config = config_for(tmp_path, family, conversations(tmp_path, [1]), text)
+    verdict = assert_equal_to_one_process(config)
+    assert "up to two pictures" in str(verdict)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SEEING)
+def test_verify_shrinks_a_tower_of_the_published_size(tmp_path, family):
+    config = config_for(tmp_path, family, conversations(tmp_path, [0]), "tp 2")
+    text = {"hidden_size": 256, "vocab_size": 8192, "vocab_size_per_layer_input": 8192}
+    model = {"tower": True, "weights": "random", "config": {"text_config": text}}
+    assert "is shrunk" in str(assert_equal_to_one_process(config.changed(model=model)))
+
+
+def _encoded(world, config):
+    seen, encode = [], SharedTower._encode
+    SharedTower._encode = lambda self, each: seen.append(each) or encode(self, each)
+    with Engine(config, world) as engine:
+        engine.train_step()
+    return [(each.file, each.cost, each.loaded is not None) for each in seen]
+
+
+def test_ranks_that_share_a_row_share_its_pictures_by_patches(tmp_path):
+    records = conversations(tmp_path, [5])
+    for name, side in zip(records[0]["images"], [8, 4, 4, 4, 4], strict=True):
+        Image.effect_noise((side, side), 50).save(tmp_path / name)
+    sizes = {"global_batch_size": 2, "seq_length": 64}  # so each picture stands twice
+    config = config_for(tmp_path, "qwen3_vl", records, "tp 2", training=sizes)
+    first, second = run_ranks(_encoded, 2, config)
+    assert [cost for _, cost, _ in first] == [16] and [cost for _, cost, _ in second] == [4] * 4
+    assert len({file for file, _, _ in first + second}) == 5
+    assert all(was_read_ahead for _, _, was_read_ahead in first + second)
+
+
+def test_a_pipeline_counts_the_tower(tmp_path):
+    config = config_for(tmp_path, "gemma3", conversations(tmp_path, [2]), "pp 2")
+    deep = {"num_hidden_layers": 24, "hidden_size": 16, "intermediate_size": 64, "patch_size": 2}
+    deep |= {"image_size": 8, "num_attention_heads": 2}
+    config = config.changed(model={"config": {"vision_config": deep}, "weights": "random"})
+    with_tower, without = (
+        check_stack(config.changed(model={"tower": each}), 2).summary.facts["layers a stage"]
+        for each in ("auto", False)
+    )
+    assert (with_tower, without) == ("0 3", "2 1")
+
+
+def test_a_plan_counts_the_tower_and_its_activations(tmp_path):
+    config = config_for(tmp_path, "gemma3", conversations(tmp_path, [2]), "tp 2, fsdp2 2")
+    wide = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64, "patch_size": 2}
+    wide |= {"image_size": 64, "num_attention_heads": 2}
+    config = config.changed(model={"config": {"vision_config": wide}, "weights": "random"})
+
+    def peak(**changes):
+        return make_plan(config.changed(**changes), 4, PRESETS["h100"])["peak_memory"]
+
+    saved = peak() - peak(model={"frozen": ["vision_tower"]})
+    assert saved > 1024 * 4 * 64 * 8 * 8  # patches, layers, width, tensors a layer, and bytes
+    assert peak(plugins=stack("recompute, tp 2, fsdp2 2")) < peak() - saved / 2
+
+
+def test_each_part_is_frozen_or_has_its_own_rate(tmp_path):
+    groups = [{"match": "connector", "learning_rate": 0.0, "weight_decay": 0.0}]
+    changes = {"model": {"frozen": ["text_model"]}, "training": {"parameter_groups": groups}}
+    train(config := config_for(tmp_path, "idefics3", conversations(tmp_path, COUNTS), **changes))
+    before, after = (
+        load_model(each).state_dict() for each in (tmp_path / "start", exported(config))
+    )
+    moved = {name.split(".")[1] for name in before if not before[name].equal(after[name])}
+    assert moved == {"vision_model"}
+
+
+@pytest.mark.parametrize("family", quick_only(["idefics3", "llava", "gemma3", "qwen3_vl"], 0))
+def test_adapters_on_all_three_parts_load_in_peft(tmp_path, family):
+    records = conversations(tmp_path, COUNTS)
+    split = "fsdp2 2" if family == "llava" else "tp 2"
+    lora = "lora: {targets: all-linear}"
+    train(config := config_for(tmp_path, family, records, f"{lora}, {split}"), 2)
+    train(alone := config.changed(plugins=stack(lora), output_dir=tmp_path / "alone"))
+    torch.testing.assert_close(
+        stored(config.output_dir), stored(alone.output_dir), rtol=0, atol=1e-9
+    )
+    export(config.output_dir, tmp_path / "adapter", "float64", adapter=True)
+    adapters = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert any(each.any() for name, each in adapters.items() if "vis" in name and "lora_B" in name)
+    with Engine(alone) as engine:
+        [ours] = engine.logprobs(
+            [records[2] | {"images": [tmp_path / n for n in records[2]["images"]]}]
+        )
+    adapted = PeftModel.from_pretrained(load_model(tmp_path / "start"), tmp_path / "adapter")
+    processor = whole_processor(tmp_path / "start", family)
+    for model in (adapted, load_model(exported(config))):
+        theirs = their_logprobs(model, processor, tmp_path, records[2])
+        torch.testing.assert_close(ours, theirs.detach(), rtol=0, atol=1e-6)
+
+
+def _for_objective(records, objective):
+    for number, record in enumerate(records):
+        question, answer = record.pop("messages")
+        if objective in ("dpo", "reward-model"):
+            other = answer | {"content": "no"}
+            yield record | {"prompt": [question], "chosen": [answer], "rejected": [other]}
+        else:
+            numbers = {
+                "kto": {"label": number % 2 == 0},
+                "policy-gradient": {"advantage": number - 3},
+            }
+            yield record | {"messages": [question, answer]} | numbers.get(objective, {})
+
+
+@pytest.mark.parametrize(
+    "objective", quick_only(["dpo", "distill", "kto", "reward-model", "policy-gradient"], 0)
+)
+def test_each_objective_trains_the_tower_alike_on_any_stack(tmp_path, objective):
+    records = list(_for_objective(conversations(tmp_path, COUNTS), objective))
+    teacher = objective == "distill" and {
+        "teacher": save_model(tmp_path / "teacher", "qwen3_vl", 1)
+    }
+    changes = {"objective": {objective: teacher or {}}, "optimizer": "muon"}
+    config = config_for(tmp_path, "qwen3_vl", records, "cp-ring 2, pp 2", **changes)
+    assert_equal_to_one_process(config, full=True)
+    train(config.changed(plugins=[]))
+    after = stored(config.output_dir)["weights/tower.visual.blocks.0.attn.qkv.bias"]
+    assert not after.equal(load_model(tmp_path / "start").model.visual.blocks[0].attn.qkv.bias)
+
+
+def test_muon_takes_a_towers_projections_and_sits_out_with_it(tmp_path):
+    config = config_for(
+        tmp_path, "gemma3", conversations(tmp_path, COUNTS), "tp 2", optimizer="muon"
+    )
+    assert_equal_to_one_process(config, full=True)
+    train(config, 2)
+    kept = [key for key in stored(config.output_dir) if key.startswith("optimizer/momentum/tower.")]
+    assert len(kept) == 4 and all(".self_attn." in key for key in kept)
+
+
+def test_both_answers_of_a_pair_see_its_pictures(tmp_path):
+    [record] = conversations(tmp_path, [2])
+    [pair] = _for_objective([dict(record)], "dpo")
+    changes = {"objective": "dpo", "dataset": {"image_folder": str(tmp_path)}}
+    with Engine(config_for(tmp_path, "gemma3", [pair], **changes)) as engine:
+        [ours] = engine.logprobs([pair])
+    model, processor = load_model(tmp_path / "start"), whole_processor(tmp_path / "start", "gemma3")
+    sides = (record | {"messages": pair["prompt"] + pair[side]} for side in ("chosen", "rejected"))
+    theirs = torch.cat([their_logprobs(model, processor, tmp_path, each) for each in sides])
+    torch.testing.assert_close(ours, theirs.detach(), rtol=0, atol=1e-8)
+
+
+def test_a_teacher_must_read_pictures_as_the_model_does(tmp_path):
+    objective = {"distill": {"teacher": save_model(tmp_path / "teacher", "gemma3")}}
+    config = config_for(tmp_path, "qwen3_vl", conversations(tmp_path, [1]), objective=objective)
+    with pytest.raises(LightronError, match="does not read pictures as the model does"):
+        Engine(config)
+
+
+@pytest.mark.parametrize("family", quick_only([*SEEING, "llava"], 4))
+def test_bf16_comes_near_fp64(tmp_path, family):
+    lora = "lora: {targets: [q_proj], full: [norm]}, recompute, fsdp2 1"
+    config, figures = config_for(tmp_path, family, conversations(tmp_path, COUNTS)), []
+    for precision, plugins in [("fp64", ""), ("bf16", ""), ("fp64", lora), ("bf16", lora)]:
+        with Engine(
+            config.changed(plugins=stack(plugins), training={"precision": precision})
+        ) as engine:
+            line = engine.train_step()
+        figures.append([line["loss"], line["grad_norm"]])
+    assert figures[1::2] == [pytest.approx(each, rel=0.15) for each in figures[::2]]
+
+
+def test_a_run_on_text_is_a_start_for_one_on_pictures_and_the_other_way(tmp_path):
+    records = conversations(tmp_path, COUNTS)
+    train(on_text := config_for(tmp_path, "gemma3", records[3:6]))
+    assert not [key for key in stored(on_text.output_dir) if "tower" in key]
+    seeing = config_for(tmp_path, "gemma3", records)
+    for name, start in {"run": on_text.output_dir, "folder": exported(on_text)}.items():
+        train(seeing.changed(output_dir=tmp_path / f"from-{name}", model={"name": str(start)}))
+    first, second = (
+        export(tmp_path / f"from-{n}", tmp_path / n / "end") for n in ("run", "folder")
+    )
+    weights = load_model(first).state_dict()
+    torch.testing.assert_close(weights, load_model(second).state_dict())
+
+    later = {"output_dir": tmp_path / "later", "model": {"name": str(tmp_path / "from-run")}}
+    train(config := config_for(tmp_path, "gemma3", records[3:6], **later))
+    last = load_model(export(config.output_dir, tmp_path / "last")).state_dict()
+    assert all(
+        last[name].equal(each) == ("language" not in name)
+        for name, each in weights.items()
+        if "lm_head" not in name and "norm" not in name and "scalar" not in name
+    )
+
+
+def test_pictures_may_begin_in_a_later_phase_of_a_stream(tmp_path):
+    records = conversations(tmp_path, [0, 0, 0, 1, 2, 0, 0, 1, 1])
+    (later := tmp_path / "later.jsonl").write_text("\n".join(map(json.dumps, records[3:])))
+    phases = [{"start": 2, "dataset": {"name": str(later)}}]
+    config = config_for(
+        tmp_path, "mistral3", records[:3], phases=phases, dataset={"streaming": True}
+    )
+    train(config.changed(training={"total_steps": 2}, plugins=stack("fsdp2 2")), 2)
+    train(config)
+    assert_trained_as_transformers(config, "mistral3", [records[n : n + 3] for n in (0, 3, 6)])
+
+
+def test_an_evaluation_sees_pictures(tmp_path):
+    records = conversations(tmp_path, COUNTS)
+    config = config_for(tmp_path, "idefics3", records[3:6])
+    (held := tmp_path / "held.jsonl").write_text(json.dumps(records[2]))
+    console_of(config := config.changed(eval={"name": str(held)}))
+    processor = whole_processor(tmp_path / "start", "idefics3")
+    expected = -their_logprobs(
+        load_model(tmp_path / "start"), processor, tmp_path, records[2]
+    ).mean()
+    assert metrics(config, "eval_loss")[0]["eval_loss"] == pytest.approx(expected.item(), abs=1e-8)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "gemma3"])
+def test_published_files_load_and_come_out_as_they_were(tmp_path, family):
+    """Qwen3-VL's experts are stored transposed, and Gemma 3's tower has one more word."""
+    records = conversations(tmp_path, COUNTS)
+    config = config_for(tmp_path, family, records)
+    tensors = {
+        key.replace(".vision_model.", ".").replace("vision_tower.", "vision_tower.vision_model."): (
+            each.mT.contiguous() if ".experts." in key else each.clone()
+        )
+        for key, each in load_file(tmp_path / "start" / "model.safetensors").items()
+    }
+    save_file(tensors, tmp_path / "start" / "model.safetensors", {"format": "pt"})
+    train(config)
+    assert_trained_as_transformers(config, family, [records[n : n + 3] for n in (0, 3, 6)])
+    shapes = {k: v.shape for k, v in load_file(tmp_path / "out" / "model.safetensors").items()}
+    assert shapes == {key: each.shape for key, each in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_vl", {}),
+        ("qwen3_vl", {"max_pixels": 4000, "min_pixels": 300}),
+        ("gemma4", {"max_soft_tokens": 140, "pooling_kernel_size": 3}),
+        ("mistral3", {"size": {"longest_edge": 50}}),
+        ("idefics3", {}),
+        ("idefics3", {"size": {"longest_edge": 29}}),
+        ("idefics3", {"do_resize": False}),
+        ("idefics3", {"do_image_splitting": False}),
+    ],
+)
+def test_a_size_alone_gives_the_tokens_that_transformers_processor_writes(
+    tmp_path, family, options
+):
+    config = config_for(tmp_path, family, [], model={"processor": options})
+    source, rng = resolve_model(config.model), random.Random(0)
+    ours, theirs = source.processor, whole_processor(tmp_path / "start", family)
+    theirs.image_processor = ours.theirs
+    for size in [(8, 8), (16, 9), *((rng.randint(6, 45), rng.randint(6, 45)) for _ in range(40))]:
+        (image := Image.new("RGB", size)).save(tmp_path / "a.png")
+        picture = ours.describe((tmp_path / "a.png").read_bytes(), "here")
+        made = theirs(images=[[image]], text=[theirs.image_token])["input_ids"][0]
+        assert ours.expanded(picture, theirs.tokenizer) == theirs.tokenizer.decode(made), size
+
+
+def test_an_export_has_the_processor_that_the_run_used(tmp_path):
+    options = {"processor": {"do_image_splitting": False}}
+    train(
+        config := config_for(tmp_path, "idefics3", conversations(tmp_path, COUNTS), model=options)
+    )
+    processor = transformers.AutoProcessor.from_pretrained(exported(config))
+    assert processor.image_processor.do_image_splitting is False
+    with pytest.raises(LightronError, match=r"model\.processor\.do_image_spliting: .*Did you mean"):
+        Engine(config.changed(model={"processor": {"do_image_spliting": False}}))
+    with pytest.raises(LightronError, match=r"different run.*\n.*model\.processor"):
+        Engine(config.changed(model={"processor": {"do_image_splitting": False, "resample": 0}}))
+
+
+def test_a_plugin_with_masks_of_its_own_is_refused_where_a_picture_sees_itself(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from lightron_core import Plugin, hookimpl\n"
+        "from lightron_core.api.family import Attention\n"
+        "class Own(Plugin):\n"
+        "    @hookimpl\n"
+        "    def wrap_model(self, model):\n"
+        "        for each in model.modules_of(Attention):\n"
+        "            each.kernel = lambda q, k, v, mask: q\n"
+    )
+    config = config_for(tmp_path, "gemma3", conversations(tmp_path, [1]))
+    config = config.changed(plugins=[f"{tmp_path}/own.py:Own"])
+    check_stack(config.changed(model={"tower": False}), 1)
+    with pytest.raises(LightronError, match="sees itself both ways"):
+        check_stack(config, 1)
