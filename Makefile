@@ -39,6 +39,7 @@ docs: $(DEV)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/rl.py
+	$(BIN)/python benchmarks/vision.py
 	$(BIN)/python benchmarks/slow_link.py
 
 gpu-check: $(DEV)

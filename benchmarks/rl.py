@@ -8,14 +8,12 @@ import argparse
 import json
 import random
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
 import transformers
+from turns import HEADER, Side, report
 
 from lightron_core import Config, Engine, parse_config
 
@@ -23,8 +21,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = json.loads(Path(__file__).with_name("gsm8k_questions.json").read_bytes())["questions"]
 PROMPTS = [{"prompt": [{"role": "user", "content": question}]} for question in QUESTIONS]
 GROUP, NEW_TOKENS, RATE = 8, 96, 1e-6
-Side = Callable[[], float]
-"""Runs a turn, and returns the work that it has done."""
 
 
 def config_of(folder: Path, precision: str, training: dict[str, Any], **sections: Any) -> Config:
@@ -32,18 +28,6 @@ def config_of(folder: Path, precision: str, training: dict[str, Any], **sections
     training |= {"device": "cpu", "auto_plugins": []}
     values = {"output_dir": folder, "model": {"name": MODEL}, "training": training}
     return parse_config(values | sections)
-
-
-def report(title: str, unit: str, ours: Side, theirs: Side, turns: int) -> None:
-    def rate(side: Side) -> float:
-        started = time.perf_counter()
-        return side() / (time.perf_counter() - started)
-
-    rates = [(rate(ours), rate(theirs)) for _ in range(turns + 1)][1:]
-    ratios = [a / b for a, b in rates]
-    first, second = map(median, zip(*rates, strict=True))
-    spread = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"| {title} | {unit} | {first:,.1f} | {second:,.1f} | {spread} |", flush=True)
 
 
 def sampling(folder: Path, precision: str, turns: int) -> None:
@@ -157,7 +141,7 @@ def main() -> None:
         parser.error(f"there is no race {min(unknown)}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print("| race | in | Lightron | the other | ratio |\n| --- | --- | --- | --- | --- |")
+    print(HEADER)
     for name in arguments.races or RACES:
         with tempfile.TemporaryDirectory() as folder:
             RACES[name](Path(folder), arguments.precision, arguments.turns)
