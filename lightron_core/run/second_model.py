@@ -139,6 +139,8 @@ class _Observer:
         # No loss is wanted, or this is the second's own pass, or a program's own loss.
         if model.is_predicting or model.objective.second_model is None:
             return
+        if not self.second.model.towers and any(batch.attachments for batch in step.batches):
+            raise model.objective.error("its teacher does not read pictures as the model does.")
         as_it_began = ctx.without_adapters if self.second is self.trained else None
         with as_it_began() if as_it_began else nullcontext():
             self.second.predict(step, self._keep)

@@ -20,7 +20,7 @@ from lightron_core.api.parallel import Context, Plugin, Summary, Trait, hookimpl
 from lightron_plugins.compile.layers import compile_at_first_call
 
 _ENOUGH = 2e17  # FLOPs: 7 minutes of an H100, of which compiling should save the minute it takes
-_KNOWN = "torch", "lightron_core", "lightron_plugins"
+_KNOWN = "torch", "lightron_core", "lightron_plugins", "transformers"  # whose tower stays eager
 
 
 class CompileOptions(Options):

@@ -1,8 +1,9 @@
 """Pictures for the family of last resort: transformers' model takes the pixels itself."""
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ from lightron_plugins.families.pictures.tower import TheirTower
 
 class AnyProcessor(ImageProcessor):
     """It runs the model's whole processor on a blank picture of each size that it meets."""
+
+    def __init__(self, config: Any, folder: Path | None, options: Mapping[str, Any]) -> None:
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        super().__init__(config, folder, options)
+        # Unless pictures are asked for, a model that has a class for text keeps to that.
+        self.is_ready &= type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
     @cached_property
     def whole(self) -> Any:

@@ -17,7 +17,7 @@ from lightron_core.api.data import Attachment, Processor
 from lightron_core.api.tools import as_json
 from lightron_plugins.families.pictures.pixels import checked_size, decoded, digest_of, pillow
 
-_OWN_FILE, _JOINT_FILE = "preprocessor_config.json", "processor_config.json"
+_OWN_FILE, JOINT_FILE = "preprocessor_config.json", "processor_config.json"
 
 
 class Grid(NamedTuple):
@@ -41,7 +41,7 @@ class ImageProcessor(Processor):
     def __init__(self, config: Any, folder: Path | None, options: Mapping[str, Any]) -> None:
         self.config, self.folder, self.options = config, folder, options
         self.placeholder_id = config.image_token_id
-        names = _OWN_FILE, _JOINT_FILE
+        names = _OWN_FILE, JOINT_FILE
         self._has_settings = folder is not None and any((folder / n).exists() for n in names)
         self.is_ready = self._has_settings and find_spec("PIL") is not None
 
@@ -117,8 +117,8 @@ class ImageProcessor(Processor):
         if self._has_settings and not self.options:
             return
         settings = json.loads(self.theirs.to_json_string())
-        joint = json.loads(files.get(_JOINT_FILE, "{}"))
+        joint = json.loads(files.get(JOINT_FILE, "{}"))
         if "image_processor" in joint:
-            files[_JOINT_FILE] = as_json(joint | {"image_processor": settings})
+            files[JOINT_FILE] = as_json(joint | {"image_processor": settings})
         if _OWN_FILE in files or "image_processor" not in joint:
             files[_OWN_FILE] = as_json(json.loads(files.get(_OWN_FILE, "{}")) | settings)

@@ -3,13 +3,16 @@
 transformers' whole processors would do both, but only from pixels, and most need torchvision.
 """
 
+import json
 import math
 from typing import Any
 
 import numpy as np
 
+from lightron_core.api import LightronError
 from lightron_core.api.data import Attachment
-from lightron_plugins.families.pictures.processor import Grid, ImageProcessor, grid_of
+from lightron_core.api.tools import as_json
+from lightron_plugins.families.pictures.processor import JOINT_FILE, Grid, ImageProcessor, grid_of
 
 
 def _shaped(width: int, height: int) -> np.ndarray:
@@ -121,11 +124,23 @@ class Idefics3Processor(ImageProcessor):
     default_class = "Idefics3ImageProcessorPil"
 
     def grid(self, width: int, height: int) -> Grid:
-        vision = self.config.vision_config
-        patches = (vision.image_size // vision.patch_size) ** 2
         rows, columns = self._tiles(width, height) if self.theirs.do_image_splitting else (0, 0)
-        total = patches * (rows * columns + 1)
-        return Grid(total // self.config.scale_factor**2, total, rows, columns)
+        tiles, merged = rows * columns + 1, self.config.scale_factor**2
+        return Grid(tiles * self._tile_tokens, tiles * self._tile_tokens * merged, rows, columns)
+
+    def edit_files(self, files: dict[str, bytes]) -> None:
+        super().edit_files(files)
+        joint = json.loads(files.get(JOINT_FILE, "{}"))
+        if joint.get("image_seq_len") != self._tile_tokens:
+            files[JOINT_FILE] = as_json(joint | {"image_seq_len": self._tile_tokens})
+
+    @property
+    def _tile_tokens(self) -> int:
+        side = self.theirs.max_image_size["longest_edge"]
+        unit = self.config.vision_config.patch_size * self.config.scale_factor
+        if side % unit:
+            raise LightronError(f"model.processor.max_image_size: {side} is no multiple of {unit}.")
+        return (side // unit) ** 2
 
     def _tiles(self, width: int, height: int) -> tuple[int, int]:
         from transformers.models.idefics3 import image_processing_pil_idefics3 as sizes

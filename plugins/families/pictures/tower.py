@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from lightron_core.api import error_at
 from lightron_core.api.data import ATTACHMENTS, Attached, Attachment, attached_to
-from lightron_core.api.family import Init, Tower, at_least_fp32, to_device
+from lightron_core.api.family import Init, Linear, Tower, at_least_fp32, to_device
 from lightron_core.api.kernels import gradient_of
 from lightron_core.api.parallel import Batch, Context, Entry, all_gather, has_values
 from lightron_plugins.families.pictures.processor import ImageProcessor, grid_of
@@ -31,6 +31,7 @@ from lightron_plugins.families.torch_private import share_children
 
 FEATURE_INDEX = "feature_index"
 """In `Batch.extras`: for each token of the whole rows, the feature that takes its place, or -1."""
+_USUAL_INIT = Init(scale=0.02)
 
 
 def distinct(rows: Iterable[Attached]) -> list[Attachment]:
@@ -113,10 +114,12 @@ class SharedTower(TheirTower):
         from transformers import AutoModel
 
         config = copy.deepcopy(processor.config)
-        model = declared(lambda: AutoModel.from_config(config, dtype=torch.float32), Init(0, 0.02))
+        model = declared(lambda: AutoModel.from_config(config, dtype=torch.float32), _USUAL_INIT)
         for name in [name for name, _ in model.named_children() if name not in parts]:
             delattr(model, name)
         super().__init__(model.children(), processor, dtype)
+        if dtype != torch.bfloat16:  # there autocast chooses each product's dtype
+            _use_own_products(self._layers)
         share_children(self, model)
         vars(self)["inner"] = model
         self.depths, self._width = depths, (1 + depths) * config.get_text_config().hidden_size
@@ -198,6 +201,15 @@ class SharedTower(TheirTower):
                 f"decoder takes {[count, self._width]}. model.processor must fit vision_config",
             )
         return features.to(self.dtype)
+
+
+def _use_own_products(layers: Iterable[nn.Module]) -> None:
+    """Our projections take the kernel table's matmuls, and add to their gradients in place."""
+    for parent in [module for layer in layers for module in layer.modules()]:
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear:
+                sizes = ("", child.in_features), ("", child.out_features)
+                setattr(parent, name, Linear(*sizes, _USUAL_INIT, bias=child.bias is not None))
 
 
 class _Holding(torch.autograd.Function):

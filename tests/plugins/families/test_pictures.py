@@ -244,6 +244,10 @@ def test_a_teacher_must_read_pictures_as_the_model_does(tmp_path):
     config = config_for(tmp_path, "qwen3_vl", conversations(tmp_path, [1]), objective=objective)
     with pytest.raises(LightronError, match="does not read pictures as the model does"):
         Engine(config)
+    with Engine(config.changed(dataset={"name": None, "image_folder": str(tmp_path)})) as engine:
+        engine.forward_backward([{"input_ids": [1, 2, 3]}])
+        with pytest.raises(LightronError, match="does not read pictures as the model does"):
+            engine.forward_backward(conversations(tmp_path, [1]))
 
 
 @pytest.mark.parametrize("family", quick_only([*SEEING, "llava"], 4))
@@ -352,12 +356,12 @@ def test_a_size_alone_gives_the_tokens_that_transformers_processor_writes(
 
 
 def test_an_export_has_the_processor_that_the_run_used(tmp_path):
-    options = {"processor": {"do_image_splitting": False}}
+    options = {"processor": {"do_image_splitting": False, "max_image_size": {"longest_edge": 16}}}
     train(
         config := config_for(tmp_path, "idefics3", conversations(tmp_path, COUNTS), model=options)
     )
     processor = transformers.AutoProcessor.from_pretrained(exported(config))
-    assert processor.image_processor.do_image_splitting is False
+    assert processor.image_processor.do_image_splitting is False and processor.image_seq_len == 4
     with pytest.raises(LightronError, match=r"model\.processor\.do_image_spliting: .*Did you mean"):
         Engine(config.changed(model={"processor": {"do_image_spliting": False}}))
     with pytest.raises(LightronError, match=r"different run.*\n.*model\.processor"):

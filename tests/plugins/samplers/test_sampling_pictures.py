@@ -104,7 +104,7 @@ def test_tasks_see_pictures(tmp_path):
     with Engine(config.changed(eval={"tasks": tasks})) as engine:
         seen = []
         engine.trainer.model.tower.register_forward_hook(lambda *_: seen.append(True))
-        assert engine.evaluate()["eval/data/accuracy"] == 0.5
+        assert engine.evaluate()["eval_data/accuracy"] == 0.5
     assert seen
 
 
