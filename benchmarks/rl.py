@@ -4,16 +4,14 @@ All are on SmolLM2-135M-Instruct, in one process with every core. The two sides 
 turns, and a ratio is the median over the turns after the first, with its range.
 """
 
-import argparse
 import json
 import random
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from turns import HEADER, Side, report
+from turns import Side, main, report
 
 from lightron_core import Config, Engine, parse_config
 
@@ -131,21 +129,5 @@ def grpo(folder: Path, precision: str, turns: int) -> None:
 RACES = {"sampling": sampling, "sharing": sharing, "grpo": grpo}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("races", nargs="*", help=f"among {', '.join(RACES)}; by default all")
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.races) - set(RACES):
-        parser.error(f"there is no race {min(unknown)}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    print(HEADER)
-    for name in arguments.races or RACES:
-        with tempfile.TemporaryDirectory() as folder:
-            RACES[name](Path(folder), arguments.precision, arguments.turns)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, RACES, turns=5)

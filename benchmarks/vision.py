@@ -5,10 +5,9 @@ A step has six conversations with 0, 1 or 2 pictures of 640 by 480. Each picture
 the published 13 would take minutes and 8 GiB for each.
 """
 
-import argparse
 import json
 import random
-import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 import transformers
 from PIL import Image
 from transformers.image_utils import load_image
-from turns import HEADER, report
+from turns import main, report
 
 from lightron_core import Engine, parse_config
 
@@ -24,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = json.loads(Path(__file__).with_name("gsm8k_questions.json").read_bytes())["questions"]
 COUNTS, RATE = [0, 1, 2, 0, 1, 2], 1e-6
 PROCESSOR = {"do_image_splitting": False}
-RACES = {"all": [], "frozen-tower": ["vision_model"]}
+RACES = {"all-trained": [], "frozen-tower": ["vision_model"]}
 """Each with what it freezes."""
 
 
@@ -43,7 +42,7 @@ def write_conversations(folder: Path) -> list[dict[str, Any]]:
     return records
 
 
-def race(folder: Path, name: str, precision: str, turns: int) -> None:
+def race(name: str, folder: Path, precision: str, turns: int) -> None:
     records, frozen = write_conversations(folder), RACES[name]
     processor = transformers.AutoProcessor.from_pretrained(MODEL, **PROCESSOR)
     model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
@@ -89,21 +88,5 @@ def race(folder: Path, name: str, precision: str, turns: int) -> None:
         raise SystemExit(f"The two did not train on the same: the first losses are {first_losses}.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("races", nargs="*", help=f"among {', '.join(RACES)}; by default all")
-    parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.races) - set(RACES):
-        parser.error(f"there is no race {min(unknown)}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    print(HEADER)
-    for name in arguments.races or RACES:
-        with tempfile.TemporaryDirectory() as folder:
-            race(Path(folder), name, arguments.precision, arguments.turns)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, {name: partial(race, name) for name in RACES}, turns=3)
