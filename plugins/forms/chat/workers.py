@@ -4,6 +4,7 @@ A chat template is a program from someone else. Only a process of its own can be
 never ends, or kept from taking all memory. multiprocessing's pools can do neither for one item.
 """
 
+import gc
 import os
 import pickle
 import resource
@@ -70,6 +71,7 @@ def _work(
     descriptor: int,
 ) -> NoReturn:
     try:
+        gc.freeze()  # collecting the parent's garbage, such as a process group, could hang here
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
         with suppress(OSError, ValueError):  # a lower limit is in force already
