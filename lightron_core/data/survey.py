@@ -28,6 +28,10 @@ class Survey(NamedTuple):
 def survey(config: Config, model: ModelSource, manifest: dict[str, Any]) -> Survey:
     """`manifest` is that of the run's newest checkpoint."""
     wanted, processor = config.model.tower, model.processor
+    if wanted is False and manifest.get("has_tower"):
+        raise LightronError(
+            "model.tower: the run in output_dir has its tower, which would be lost."
+        )
     if processor is None or wanted is False:
         return Survey(has_tower=False)
     earlier = checkpoint_in(as_path(config.model.name)) if config.model.name else None

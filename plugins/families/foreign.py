@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,9 +30,11 @@ from lightron_core.api.parallel import Batch, Chunk, Context, Entry
 from lightron_plugins.families.converted import ConvertedWeights, auto_class
 from lightron_plugins.families.foreign_generation import generate_with
 from lightron_plugins.families.pictures.any_model import AnyProcessor, InnerTower
-from lightron_plugins.families.pictures.tower import with_gradients_for
+from lightron_plugins.families.pictures.tower import feature_index, with_gradients_for
 from lightron_plugins.families.their_modules import count_weights, declared, in_precision, layers_in
 from lightron_plugins.families.torch_private import share_children
+
+_SHOWN_IDS = "shown_ids"
 
 
 class Transformers(LastResort):
@@ -135,6 +137,7 @@ class ForeignModel(Model):
         self._beside = _modules_beside(inner, language)
         if processor:
             self.towers = (InnerTower(inner, self._beside, processor, compute_dtype),)
+            inner.get_input_embeddings().register_forward_hook(_with_backward)
         else:
             for parameter in (each for module in self._beside for each in module.parameters(False)):
                 parameter.requires_grad_(False)  # or weight decay would shrink it
@@ -160,13 +163,30 @@ class ForeignModel(Model):
         for tower in self.towers:
             cast(InnerTower, tower).device = ctx.device
 
+    def prepare(self, batch: Batch) -> None:
+        """A placeholder that the model has sampled is a token like any other.
+
+        transformers would want features for it, so only the embedding is shown that id.
+        """
+        super().prepare(batch)
+        if batch.attachments:
+            ids = batch["input_ids"].numpy()
+            placeholder = cast(InnerTower, self.towers[0]).processor.placeholder_id
+            index = feature_index(ids, batch.attachments, placeholder)
+            if (is_stray := (ids == placeholder) & (index < 0)).any():
+                batch.add_field(_SHOWN_IDS, torch.from_numpy(np.where(is_stray, 0, ids)), 0)
+
     def forward(self, batch: Batch, chunk: Chunk, inputs: Sequence[Tensor]) -> Output:
         ids, targets = _one_document_a_row(batch)
         inner = vars(self)["inner"]
         inner.training = self.training
-        pictures = self._picture_inputs(ids, batch.attachments or ())
-        with self.precision():
-            logits = inner(input_ids=ids, use_cache=False, **pictures).logits
+        shown = _one_document_a_row(batch, _SHOWN_IDS)[0] if _SHOWN_IDS in batch.fields else ids
+        pictures = self._picture_inputs(shown, batch.attachments or ())
+        with self.precision(), ExitStack() as hooks:
+            if shown is not ids:
+                embedding = inner.get_input_embeddings()
+                hooks.enter_context(embedding.register_forward_pre_hook(lambda *_: (ids,)))
+            logits = inner(input_ids=shown, use_cache=False, **pictures).logits
         logits = with_gradients_for(self._sharded, logits) if self._sharded else logits
         logits = logits.flatten(0, 1).to(at_least_fp32(logits.dtype))
         whole = _WholeLogits(logits, targets.flatten())
@@ -194,13 +214,18 @@ class ForeignModel(Model):
         return cast(InnerTower, self.towers[0]).inputs_for(ids, pictures) if pictures else {}
 
 
+def _with_backward(embedding: nn.Module, inputs: Any, x: Tensor) -> Tensor:
+    """Every layer has a backward pass, so ranks with pictures and without communicate alike."""
+    return x.requires_grad_().clone() if torch.is_grad_enabled() and not x.requires_grad else x
+
+
 def _modules_beside(inner: nn.Module, language: list[nn.Module]) -> dict[nn.Module, None]:
     """Those that text does not pass through."""
     inside = {module for part in language for module in part.modules()}
     return dict.fromkeys(module for module in inner.modules() if module not in inside)
 
 
-def _one_document_a_row(batch: Batch) -> tuple[Tensor, Tensor]:
+def _one_document_a_row(batch: Batch, ids: str = "input_ids") -> tuple[Tensor, Tensor]:
     """Unpack, with padding on the right: the one form that every causal model reads correctly."""
     document = batch.places.document
     length = document.shape[1]
@@ -212,4 +237,4 @@ def _one_document_a_row(batch: Batch) -> tuple[Tensor, Tensor]:
     index = np.where(real, (starts[:, None] if len(starts) else 0) + steps, 0)
     where, padding = (to_device(torch.tensor(x), batch["targets"].device) for x in (index, ~real))
     targets = batch["targets"].take(where).masked_fill(padding, NO_TARGET)
-    return batch["input_ids"].take(where).masked_fill(padding, 0), targets
+    return batch[ids].take(where).masked_fill(padding, 0), targets

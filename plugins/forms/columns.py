@@ -203,7 +203,7 @@ class ByColumns(Form):
             is_medium = unused.holds_picture(name, value)
             # A text model may well learn a recording's transcript.
             if unused.other_medium(name) and unused.holds_file(value):
-                is_medium |= self.setting.could_have_tower or "<audio>" in repr(record.values)
+                is_medium |= bool(self.setting.processor) or "<audio>" in repr(record.values)
             if is_medium and not unused.only_illustrates(name, text):
                 raise LightronError(
                     f"`{name}` holds {self._why_unread(name)}. To train on this text without "

@@ -16,6 +16,8 @@ PICTURE = "\ud800"
 PICTURE_PARTS = ("image", "image_url", "input_image")
 _CARRIERS = "image", "image_url", "url", "path", "base64", "source", "index"
 _RESIZERS = "min_pixels", "max_pixels", "resized_height", "resized_width"
+_OTHER_MEDIA = "video", "video_url", "audio", "audio_url", "input_audio"
+_KEYS_OF_MEDIA = {"type", "text", "detail", *_CARRIERS, *_RESIZERS, *_OTHER_MEDIA}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
     "human": "user",
@@ -155,9 +157,27 @@ def _call(stored: Any) -> dict[str, Any]:
 
 
 def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") in ("text", *PICTURE_PARTS) for part in content
+    """Whether a tool's result is a message's content. Or it is data, such as a list of files."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return False
+    is_media = (
+        part.get("type") in (*PICTURE_PARTS, *_OTHER_MEDIA) and set(part) <= _KEYS_OF_MEDIA
+        for part in content
     )
+    return all(part.get("type") == "text" for part in content) or any(is_media)
+
+
+def has_picture_part(messages: Any) -> bool:
+    """Of a list of messages as it is stored, or of one. It takes a fraction of reading them."""
+    items = decoded(messages)
+    for message in map(decoded, items if isinstance(items, list) else [items]):
+        fields = message if isinstance(message, dict) else {}
+        content = fields.get("content", fields.get("value"))
+        if isinstance(content, list) and (fields.get("role") != "tool" or _is_parts(content)):
+            parts = (part for part in map(decoded, content) if isinstance(part, dict))
+            if any(_kind_of(part) in PICTURE_PARTS for part in parts):
+                return True
+    return False
 
 
 def _parts(content: Any, message: dict[str, Any], pictures: list[Any]) -> list[Part]:

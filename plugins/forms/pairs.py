@@ -222,7 +222,7 @@ def _apart(prompt: list[Turn], sides: list[list[Turn]]) -> tuple[list[Turn], lis
     starts_anew = first == "system" or (first == "user" and prompt and prompt[-1].role == "user")
     if end_of_prompt(prompt, sides[0]) is not None or starts_anew:
         prompt = opening_of(prompt, sides[0])
-    shared = shared_length(*([turn.message for turn in side[:-1]] for side in sides))
+    shared = shared_length(*([(t.message, t.pictures) for t in side[:-1]] for side in sides))
     return prompt + sides[0][:shared], [turns[shared:] for turns in sides]
 
 

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from lightron_core.api import LightronError, as_path, first_line, is_url
 from lightron_core.api.data import MAX_RECORD, Attachment, Processor, Record, SourceOptions
 
+_IN_BASE64 = "/9j/4", "/9j/2", "iVBORw0KGg"  # how a JPEG and a PNG begin
 _TOO_LARGE = f"is past the limit of {MAX_RECORD >> 20} MiB"
 
 
@@ -22,6 +23,8 @@ def read_picture(
         return value
     if isinstance(value, Mapping):  # datasets' Image, or OpenAI's `image_url`
         value = value.get("bytes") or value.get("path") or value.get("url") or value
+    if isinstance(value, str) and value.startswith(_IN_BASE64):
+        value = f"data:,{value}"
     name, file = "in it", None
     try:
         if isinstance(value, str | Path) and not str(value).startswith("data:"):

@@ -13,13 +13,14 @@ from lightron_core.api import LightronError, counted
 from lightron_core.api.data import Attachment, Findings, FormSetting, Record, Tokens
 from lightron_plugins.forms import unused
 from lightron_plugins.forms.examples import Conversation, Example, Text
-from lightron_plugins.forms.messages import PICTURE, PICTURE_PARTS, Part, Turn, decoded
+from lightron_plugins.forms.messages import PICTURE, Part, Turn, decoded, has_picture_part
 from lightron_plugins.forms.picture_files import read_picture
 from lightron_plugins.forms.placeholders import among_ids
 from lightron_plugins.forms.values import plain_name
 
 COLUMN = "images"
 _MARK = "<image>"  # LLaVA's and LLaMA-Factory's
+_OF_TURNS = "messages", "conversations", "prompt", "completion", "chosen", "rejected", "question"
 _PUT_FIRST = "the text does not say where its pictures stand, so they come first"
 
 
@@ -30,15 +31,6 @@ def why_unread(setting: FormSetting) -> str:
     return "this model reads no images"
 
 
-def has_picture_part(value: Any, depth: int = 4) -> bool:
-    if isinstance(value, str):
-        value = decoded(value) if "image" in value else None
-    if isinstance(value, dict) and value.get("type") in PICTURE_PARTS:
-        return True
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return depth > 0 and any(has_picture_part(each, depth - 1) for each in inner)
-
-
 class Illustrator:
     def __init__(self, setting: FormSetting, findings: Findings) -> None:
         self._setting, self._findings = setting, findings
@@ -46,6 +38,7 @@ class Illustrator:
         wanted = [plain_name(renamed)] if renamed else [COLUMN, "image"]
         ignored = set(map(plain_name, setting.source.ignored_columns))
         self._wanted = [name for name in wanted if name not in ignored]
+        self._of_turns = {*_OF_TURNS, *map(plain_name, setting.source.columns.values())} - ignored
 
     def columns_in(self, names: Sequence[str]) -> list[str]:
         """Those that it reads."""
@@ -53,7 +46,8 @@ class Illustrator:
 
     def has_pictures(self, record: Record) -> bool:
         values = record.values if isinstance(record.values, Mapping) else {}
-        return bool(self._listed(record)) or any(map(has_picture_part, values.values()))
+        turns = (value for name, value in values.items() if plain_name(name) in self._of_turns)
+        return bool(self._listed(record)) or any(map(has_picture_part, turns))
 
     def read_listed(self, record: Record) -> Sequence[Attachment] | Mapping[int, Attachment]:
         """The pictures of its own column. A program may give those that it has placed already."""
@@ -66,6 +60,11 @@ class Illustrator:
         """`listed` is what `read_listed` gave."""
         processor = self._setting.processor
         has_parts = isinstance(example, Conversation) and any(t.pictures for t in example.turns)
+        renamed = self._setting.source.columns.get(COLUMN)
+        if renamed and plain_name(renamed) not in map(plain_name, record.values):
+            self._findings.warn(
+                f"dataset.columns names {renamed!r}, which is not here", record.place
+            )
         if processor is None:
             if has_parts:
                 raise LightronError(f"a message has an image, and {why_unread(self._setting)}")
@@ -90,11 +89,15 @@ class Illustrator:
         return read_picture(value, record, self._setting.processor, self._setting.source)
 
     @cached_property
-    def _marks(self) -> re.Pattern[str]:
+    def _own_mark(self) -> str:
+        """What the model's chat template prints for a picture. Empty without a token for that."""
         processor, tokenizer = self._setting.processor, self._setting.tokenizer
-        own = processor.marker(tokenizer.full) if processor and tokenizer else (_MARK,)
-        words = [PICTURE, _MARK, *(["".join(own)] if None not in own else [])]
-        return re.compile("|".join(map(re.escape, words)))
+        own = processor.marker(tokenizer.full) if processor and tokenizer else ()
+        return "" if None in own else "".join(own)
+
+    @cached_property
+    def _marks(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, filter(None, [PICTURE, _MARK, self._own_mark]))))
 
     def _in_text(self, text: Text, record: Record, listed: Sequence[Attachment]) -> Text:
         marked, count = self._marks.subn(PICTURE, text.text)
@@ -116,15 +119,16 @@ class Illustrator:
             first = turns[users[0]]
             turns[users[0]] = _with_parts(first, [Part(PICTURE * len(listed)), *first.parts])
             given = [None] * len(listed)
-        numbers = [each for each in given if each is None or isinstance(each, int)]
-        _check_counts(len(numbers), len(listed))
+        pictures = [each if _is_open(each) else self._read(each, record) for each in given]
+        numbers = [each for each in pictures if _is_open(each)]
+        if numbers or [each.digest for each in pictures] != [each.digest for each in listed]:
+            _check_counts(len(numbers), len(listed))
         # Parts may number their pictures, in any order.
-        is_numbered = set(numbers) == set(range(len(listed)))
-        rest = iter([listed[n] for n in numbers if n is not None] if is_numbered else listed)
-        pictures = [
-            next(rest) if each is None or isinstance(each, int) else self._read(each, record)
-            for each in given
-        ]
+        numbers = [n if each is None else each for n, each in enumerate(numbers)]
+        if numbers and sorted(numbers) != list(range(len(listed))):
+            raise LightronError(f"its parts have the indexes {numbers}, not one for each picture")
+        rest = (listed[number] for number in numbers)
+        pictures = [next(rest) if _is_open(each) else each for each in pictures]
         return replace(talk, turns=turns, pictures=pictures)
 
     def _places_in(self, turn: Turn) -> Iterator[Any]:
@@ -133,7 +137,7 @@ class Illustrator:
         for mark in (mark for part in turn.parts for mark in self._marks.findall(part.text)):
             if mark == PICTURE:
                 yield next(carried)
-            elif turn.role != "assistant":  # an answer may be about HTML
+            elif turn.role != "assistant" or mark == self._own_mark:  # an answer may be about HTML
                 yield None
 
     def _marked(self, turn: Turn) -> Turn:
@@ -142,6 +146,11 @@ class Illustrator:
         return _with_parts(
             turn, [p._replace(text=self._marks.sub(PICTURE, p.text)) for p in turn.parts]
         )
+
+
+def _is_open(carried: Any) -> bool:
+    """Whether a part leaves its picture to the record's column."""
+    return carried is None or isinstance(carried, int)
 
 
 def _is_given(value: Any) -> bool:

@@ -102,6 +102,10 @@ class Lora(Plugin):
             inside = {each for block in model.modules_of(Attention) for each in block.children()}
             if chosen := {path for path, module in candidates.items() if module in inside}:
                 return chosen
+        if "targets" not in self.options.model_fields_set:
+            layers = (layer for tower in model.towers for layer in tower.layers())
+            seeing = {module for layer in layers for module in layer.modules()}
+            candidates = {path: each for path, each in candidates.items() if each not in seeing}
         return {path for each in self.options.targets for path in self._matching(each, candidates)}
 
     def _matching(self, target: str, candidates: dict[str, nn.Module]) -> list[str]:

@@ -27,8 +27,7 @@ def data_files(folder: Path, wants_tokens: bool) -> tuple[list[Path], list[Path]
     )
     tokens = [file for file in files if format_of(file) in TOKEN_FILES]
     records = [file for file in files if format_of(file) in FORMATS]
-    # Beside other data, a tar file is more likely an archive of it than a shard.
-    records = [file for file in records if format_of(file) != ".tar"] or records
+    records = _shards_or_others(records)
     stems = {_stem(file) for file in tokens}
     data = [
         file
@@ -37,6 +36,15 @@ def data_files(folder: Path, wants_tokens: bool) -> tuple[list[Path], list[Path]
         if not (format_of(file) == ".csv" and _stem(file) in stems)  # Dolma's tables of offsets
     ]
     return (tokens, data) if tokens and (wants_tokens or not data) else (records, tokens)
+
+
+def _shards_or_others(files: list[Path]) -> list[Path]:
+    """Beside other data a tar file is an archive of it, unless img2dataset has written both."""
+    shards = [file for file in files if format_of(file) == ".tar"]
+    tables = {_stem(file) for file in files if format_of(file) == ".parquet"}
+    if shards and tables == set(map(_stem, shards)):
+        return shards
+    return [file for file in files if format_of(file) != ".tar"] or shards
 
 
 def _stem(file: Path) -> str:

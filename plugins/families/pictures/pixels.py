@@ -38,8 +38,8 @@ def checked_size(content: bytes) -> tuple[int, int]:
         if image.format in ("JPEG", "MPO"):
             width, height = image.size
             image.draft("L", (1, 1))  # an eighth of each side, which skips most of the work
-            image.load()
             is_turned = image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE
+            _upright(image)
             return (height, width) if is_turned else (width, height)
         return _upright(image).size
 
@@ -77,5 +77,7 @@ def _opened(content: bytes) -> Iterator[Any]:
         raise LightronError(f"is past the limit of {library.MAX_IMAGE_PIXELS:,} pixels") from None
     except library.UnidentifiedImageError:
         raise LightronError(f"is none of {', '.join(_FORMATS)}, or is damaged") from None
-    except (OSError, SyntaxError, ValueError, IndexError, EOFError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's readers raise many kinds
         raise LightronError(f"is truncated or damaged ({first_line(error)})") from None

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from lightron_core.api import LightronError, first_line, suggest
+from lightron_core.api import LightronError, error_at, first_line, suggest
 from lightron_core.api.data import Attachment, Processor
 from lightron_core.api.tools import as_json
 from lightron_plugins.families.pictures.pixels import checked_size, decoded, digest_of, pillow
@@ -55,10 +55,12 @@ class ImageProcessor(Processor):
         """Those that the model's whole processor passes to each call of its image processor."""
         return {}
 
+    def required_settings(self) -> dict[str, Any]:
+        """Those that follow from the tower's weights."""
+        return {}
+
     @cached_property
     def theirs(self) -> Any:
-        import transformers
-
         pillow()
         if self.folder and not (self._has_settings or self.options):
             raise LightronError(
@@ -66,16 +68,33 @@ class ImageProcessor(Processor):
                 "file, or give its keys in model.processor."
             )
         try:
-            if self._has_settings:
-                found = transformers.AutoImageProcessor.from_pretrained(self.folder, **self.options)
-            else:
-                found = getattr(transformers, self.default_class)(**self.options)
+            found = self._load(self._completed_options())
+            found([[pillow().new("RGB", (672, 672))]], **self.fixed_options())
         except Exception as error:  # transformers validates with errors of many kinds
             raise LightronError(f"model.processor: {first_line(error)}") from None
         known = found.valid_kwargs.__annotations__
         for key in (key for key in self.options if key not in known):
             raise LightronError(f"model.processor.{key}: it has no such key. {suggest(key, known)}")
+        settings = json.loads(found.to_json_string())
+        for key, wanted in self.required_settings().items():
+            if settings[key] != wanted:
+                cause = f"found {settings[key]}, but the model's tower takes {wanted}"
+                raise LightronError(f"model.processor.{key}: {cause}.")
         return found
+
+    def _load(self, options: Mapping[str, Any]) -> Any:
+        import transformers
+
+        if self._has_settings:
+            return transformers.AutoImageProcessor.from_pretrained(self.folder, **options)
+        return getattr(transformers, self.default_class)(**options)
+
+    def _completed_options(self) -> dict[str, Any]:
+        """A `size` that has only some of the model's own keys keeps the others."""
+        given = self.options.get("size")
+        own = self._load({}).to_dict().get("size") or {} if isinstance(given, dict) else {}
+        is_part = isinstance(given, dict) and set(given) < set(own)
+        return {**self.options, **({"size": own | given} if is_part else {})}
 
     def key(self) -> Any:
         settings = json.loads(self.theirs.to_json_string())
@@ -98,7 +117,11 @@ class ImageProcessor(Processor):
     def inputs_for(self, *pictures: Attachment) -> dict[str, Tensor]:
         """What the tower takes."""
         images = [[decoded(picture)] for picture in pictures]
-        made = self.theirs(images, return_tensors="pt", **self.fixed_options())
+        try:
+            made = self.theirs(images, return_tensors="pt", **self.fixed_options())
+        except ValueError as error:
+            cause = f"the model's processor fails on its picture: {first_line(error)}"
+            raise error_at(pictures[0].place, cause) from None
         return {
             name: values.bool() if name.endswith("_mask") else values
             for name, values in made.items()

@@ -25,6 +25,10 @@ class QwenProcessor(ImageProcessor):
 
     default_class = "Qwen2VLImageProcessorPil"
 
+    def required_settings(self) -> dict[str, Any]:
+        vision = self.config.vision_config
+        return {"patch_size": vision.patch_size, "merge_size": vision.spatial_merge_size}
+
     def grid(self, width: int, height: int) -> Grid:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -49,6 +53,10 @@ class Gemma3Processor(ImageProcessor):
 
     default_class = "Gemma3ImageProcessorPil"
 
+    def required_settings(self) -> dict[str, Any]:
+        side = self.config.vision_config.image_size
+        return {"size": {"height": side, "width": side}, "do_resize": True}
+
     def grid(self, width: int, height: int) -> Grid:
         if self.theirs.do_pan_and_scan:
             raise ValueError("`do_pan_and_scan` is not supported")
@@ -66,6 +74,10 @@ class Gemma4Processor(ImageProcessor):
     """A picture keeps its shape, and fills a budget of patches."""
 
     default_class = "Gemma4ImageProcessorPil"
+
+    def required_settings(self) -> dict[str, Any]:
+        keys = "patch_size", "pooling_kernel_size"
+        return {key: getattr(self.config.vision_config, key) for key in keys}
 
     def grid(self, width: int, height: int) -> Grid:
         from transformers.models.gemma4 import image_processing_pil_gemma4 as sizes

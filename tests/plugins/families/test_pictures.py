@@ -9,6 +9,7 @@ import transformers
 from helpers import check_stack, console_of, losses, metrics, quick_only, stack, stored
 from peft import PeftModel
 from pictures import (
+    IMAGE,
     SEEING,
     config_for,
     conversations,
@@ -383,3 +384,30 @@ def test_a_plugin_with_masks_of_its_own_is_refused_where_a_picture_sees_itself(t
     check_stack(config.changed(model={"tower": False}), 1)
     with pytest.raises(LightronError, match="sees itself both ways"):
         check_stack(config, 1)
+
+
+@pytest.mark.parametrize("split", quick_only(["fsdp2 2", "ddp: {size: 2, bucket_mib: 0.001}"], 0))
+def test_transformers_module_takes_adapters_where_only_some_ranks_have_pictures(tmp_path, split):
+    config = config_for(tmp_path, "llava", conversations(tmp_path, COUNTS), f"lora, {split}")
+    assert_equal_to_one_process(config.changed(training={"hang_timeout": 30}), full=True)
+    trained = [entry.name for entry in check_stack(config, 2).ctx.ledger if entry.trainable]
+    assert trained and not [name for name in trained if "vision" in name]
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
+def test_a_placeholder_that_the_model_wrote_is_a_token_like_any_other(tmp_path, family):
+    config = config_for(tmp_path, family, records := conversations(tmp_path, [1]))
+    written, seeing = {"input_ids": [5, IMAGE, 6, 7]}, records[0]
+    with Engine(config.changed(dataset={"image_folder": str(tmp_path)})) as engine:
+        apart = [*engine.logprobs([written]), *engine.logprobs([seeing])]
+        torch.testing.assert_close(engine.logprobs([written, seeing]), apart, rtol=0, atol=1e-10)
+
+
+def test_a_resume_cannot_drop_the_tower(tmp_path):
+    train(
+        config := config_for(
+            tmp_path, "gemma3", conversations(tmp_path, [0]), model={"tower": True}
+        )
+    )
+    with pytest.raises(LightronError, match="has its tower, which would be lost"):
+        Engine(config.changed(model={"tower": False}))

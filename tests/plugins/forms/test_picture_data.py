@@ -89,6 +89,8 @@ def test_every_form_of_record_gives_the_same_row(tmp_path, configure):
         asking("What?", **names),
         asking("<start><image><stop><image>What?", **names),
         asking(*urls, TEXT),
+        asking(*urls, TEXT, **names),
+        asking(marked, images=[data_url(each).partition(",")[2] for each in (a, b)]),
         asking({"image": f"file://{a}"}, {"type": "image", "source": source}, TEXT),
         asking({"type": "image", "path": "a.png"}, {"type": "image"}, TEXT, image="b.jpg"),
         asking(*({"type": "image", "index": n} for n in (1, 0)), TEXT, images=["b.jpg", str(a)]),
@@ -192,6 +194,9 @@ def _bad_files(folder):
         (folder / f"cut.{suffix}").write_bytes((folder / f"whole.{suffix}").read_bytes()[:-900])
     (folder / "page.png").write_text("<html>")
     Image.new("RGB", (1000, 2)).save(folder / "thin.png")
+    (exif := Image.Exif()).update({0x0112: 6, 0x010F: "abc"})
+    Image.new("RGB", (8, 8)).save(turned := folder / "turned.jpg", exif=exif)
+    turned.write_bytes(turned.read_bytes().replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02"))
     os.mkfifo(folder / "pipe.png")
 
 
@@ -217,6 +222,12 @@ def _bad_files(folder):
         ),
         (asking({"type": "video", "video": "a.mp4"}), "is video, which Lightron does not"),
         (asking({"type": "input_audio", "input_audio": {}}), "is audio, which Lightron does not"),
+        (asking(*[{"type": "image", "index": 0}] * 2, images=["a.png"] * 2), r"indexes \[0, 0\]"),
+        (
+            {"messages": [{"role": "tool", "content": [{"type": "video", "video": "a"}]}]},
+            "is video",
+        ),
+        (asking("<image>", image="turned.jpg"), r"turned\.jpg is truncated or damaged"),
         (asking("<video>", videos=["a.mp4"]), "`videos` holds video, which"),
         (asking("<audio>", audios=["a.wav"]), "`audios` holds audio, which"),
         (asking("<image>", image_path="a.png"), r"dataset\.columns: \{images: image_path\}"),
@@ -363,3 +374,67 @@ def test_prepare_shows_where_the_pictures_stand(tmp_path, configure, lightron):
         in shown
     )
     assert "so they come first: in 1 example" in console_of(config)
+
+
+def test_each_answer_of_a_pair_keeps_its_own_picture(configure):
+    chosen, rejected = (asking({"image": name}, TEXT)["messages"] for name in ("a.png", "b.jpg"))
+    [(_, _, pictures)] = rows_of(
+        configure([{"chosen": chosen, "rejected": rejected}], objective="dpo")
+    )
+    assert len(set(pictures.values())) == 2
+
+
+def test_a_shards_json_may_name_its_pictures_and_a_cut_shard_is_an_error(tmp_path, configure):
+    [expected] = rows_of(configure([usual()]))
+    a, b = ((tmp_path / name).read_bytes() for name in ("a.png", "b.jpg"))
+    records = [
+        usual() | {"images": ["1.before.png", "after.jpg"]},
+        asking({"image": "2.before.png"}, {"type": "image", "path": "x/2.after.jpg"}, TEXT),
+    ]
+    files = {}
+    for key, record in enumerate(records, 1):
+        files |= {f"x/{key}.after.jpg": b, f"x/{key}.before.png": a}
+        files[f"x/{key}.json"] = json.dumps(record).encode()
+    (folder := tmp_path / "shards").mkdir()
+    write_tar(shard := folder / "0.tar", files)
+    (folder / "0.parquet").touch()  # as img2dataset has its table of URLs
+    config = configure([], dataset={"name": str(folder)})
+    assert rows_of(config, 2) == [expected] * 2
+    with tarfile.open(shard) as archive:
+        fourth = archive.getmembers()[3].offset
+    shard.write_bytes(shard.read_bytes()[: fourth + 100])
+    with pytest.raises(LightronError, match=r"0\.tar, sample x/1: .*truncated"):
+        rows_of(config)
+
+
+def test_what_only_looks_like_a_picture_builds_no_tower(configure):
+    listing = {"role": "tool", "content": [{"type": "image", "name": "a.png", "size": 3}]}
+    records = [
+        {"messages": [listing, ANSWER], "meta": {"type": "image"}},
+        {"text": "An <image> tag.", "audio": "a.wav"},
+    ]
+    config = configure(records, training={"seq_length": 99})
+    Corpus(config, source := resolve_model(config.model))
+    assert source.has_tower is False
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (
+            {"patch_size": 4},
+            r"model\.processor\.patch_size: found 4, but the model's tower takes 2",
+        ),
+        ({"size": {"height": 3}}, r"^model\.processor: "),
+    ],
+)
+def test_a_processor_that_cannot_work_is_refused(configure, options, cause):
+    with pytest.raises(LightronError, match=cause):
+        rows_of(configure([usual()], model={"processor": options}))
+
+
+def test_a_size_may_have_only_the_key_that_changes(configure):
+    [(ids, _, _)] = rows_of(
+        configure([usual()], model={"processor": {"size": {"longest_edge": 16}}})
+    )
+    assert ids.count(IMAGE) == 2
