@@ -102,8 +102,8 @@ def test_verify_makes_up_pictures(tmp_path, family):
 @pytest.mark.parametrize("family", SEEING)
 def test_verify_shrinks_a_tower_of_the_published_size(tmp_path, family):
     config = config_for(tmp_path, family, conversations(tmp_path, [0]), "tp 2")
-    text = {"hidden_size": 256, "vocab_size": 8192, "vocab_size_per_layer_input": 8192}
-    model = {"tower": True, "weights": "random", "config": {"text_config": text}}
+    sizes = {"text_config": {"hidden_size": 240}, "vision_config": {}}
+    model = {"tower": True, "weights": "random", "config": sizes}
     assert "is shrunk" in str(assert_equal_to_one_process(config.changed(model=model)))
 
 
