@@ -14,7 +14,7 @@ from lightron_plugins.families.gemma4 import Gemma4, Gemma4Decoder
 from lightron_plugins.families.pictures.decoder import SeeingDecoder
 from lightron_plugins.families.pictures.processors import Gemma3Processor, Gemma4Processor
 from lightron_plugins.families.pictures.tower import FEATURE_INDEX
-from lightron_plugins.families.wrappers import SMALL_TOWER, Wrapper, test_config_of, wrapped
+from lightron_plugins.families.wrapper import SMALL_TOWER, Wrapper, test_config_of, wrapped
 
 
 class BothWaysDecoder(SeeingDecoder):

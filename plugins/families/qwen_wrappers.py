@@ -22,7 +22,7 @@ from lightron_plugins.families.pictures.processors import QwenProcessor
 from lightron_plugins.families.pictures.tower import FEATURE_INDEX
 from lightron_plugins.families.qwen import Qwen3, Qwen3Moe, expert_sizes
 from lightron_plugins.families.qwen_hybrids import Qwen35, Qwen35Moe
-from lightron_plugins.families.wrappers import Wrapper, test_config_of, wrapped
+from lightron_plugins.families.wrapper import Wrapper, test_config_of, wrapped
 
 ROTARY_POSITIONS = "rotary_positions"
 """A field: [rows, length, (time, row, column)]."""

@@ -1,63 +1,27 @@
-"""A decoder beside a vision tower, as multimodal models are published.
-
-A run on text does not build the tower, and its export carries that through.
-"""
+"""Mistral 3 and Idefics3 with their towers, and the names of all the other wrappers."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
 from torch import nn
 
-from lightron_core.api.family import Decoder, Family, Layer, Naming, Spec, Unsupported
+from lightron_core.api.family import Layer, Naming, Spec, Unsupported
+from lightron_plugins.families.gemma_wrappers import Gemma3Wrapper, Gemma4Wrapper
 from lightron_plugins.families.llama import Llama
 from lightron_plugins.families.ministral import Ministral3
-from lightron_plugins.families.pictures.decoder import SeeingDecoder
-from lightron_plugins.families.pictures.processor import ImageProcessor
 from lightron_plugins.families.pictures.processors import Idefics3Processor, PixtralProcessor
+from lightron_plugins.families.qwen_wrappers import Qwen35MoeWrapper, Qwen35Wrapper
+from lightron_plugins.families.wrapper import SMALL_TOWER, Wrapper, test_config_of, wrapped
 
-SMALL_TOWER = {
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "patch_size": 2,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "image_size": 8,
-}
-
-
-def wrapped(family: type[Family], file_place: str = "wrapped") -> Naming:
-    return replace(family.naming, place="wrapped", file_place=file_place)
-
-
-def test_config_of(
-    family: type[Family], tower: Mapping[str, Any] | None, **text: Any
-) -> dict[str, Any]:
-    text_config = {**family.test_config, **text}
-    return {"text_config": text_config, "vision_config": tower, "tie_word_embeddings": True}
-
-
-class Wrapper(Family):
-    processor_class: ClassVar[type[ImageProcessor]]
-    tower_parts: ClassVar[tuple[str, ...]]
-    """The modules of transformers' base model that make a picture's features."""
-    seeing_class: ClassVar[type[SeeingDecoder]] = SeeingDecoder
-
-    def spec(self) -> Spec:
-        return super().spec().changed(tied=bool(self.config.tie_word_embeddings))
-
-    def make_processor(self, folder: Path | None, options: Mapping[str, Any]) -> Any:
-        has_tower = self.config.vision_config is not None
-        return self.processor_class(self.config, folder, options) if has_tower else None
-
-    def build(self, spec: Spec, dtype: torch.dtype) -> Decoder:
-        if not isinstance(self.processor, ImageProcessor):
-            return super().build(spec, dtype)
-        decoder = self.seeing_class(self.text_config, spec, dtype, self.layer, self.rotary(spec))
-        decoder.add_tower(self.tower_parts, self.processor)
-        return decoder
+__all__ = [
+    "Gemma3Wrapper",
+    "Gemma4Wrapper",
+    "Idefics3",
+    "Mistral3Wrapper",
+    "Qwen35MoeWrapper",
+    "Qwen35Wrapper",
+    "Wrapper",
+]
 
 
 class Mistral3Wrapper(Wrapper, Ministral3):
