@@ -94,14 +94,15 @@ def _mix(x: Tensor) -> Tensor:
     return (x >> (64 - _QUANTILE_BITS)) & ((1 << _QUANTILE_BITS) - 1)
 
 
-def _slabs(box: Box, limit: int) -> Iterator[Box]:
+def slabs(box: Box, limit: int) -> Iterator[Box]:
+    """`box` in parts of at most `limit` elements, cut along its first dimensions."""
     if box.numel <= limit:
         yield box
         return
     dim = next(dim for dim, size in enumerate(box.sizes) if size > 1)
     step = max(1, limit // (box.numel // box.sizes[dim]))
     for start in range(0, box.sizes[dim], step):
-        yield from _slabs(box.narrow(dim, range(start, min(start + step, box.sizes[dim]))), limit)
+        yield from slabs(box.narrow(dim, range(start, min(start + step, box.sizes[dim]))), limit)
 
 
 @torch.no_grad()
@@ -113,7 +114,7 @@ def initialise(target: Tensor, box: Box, shape: tuple[int, ...], init: Init, see
     # A table, rounded to fp32, gives the same bits on every device and in every precision.
     table = init.mean + init.scale * _quantiles(init.distribution)
     table = (init.then(table) if init.then else table).float().to(target)
-    for slab in _slabs(box, limit=1 << (17 if target.is_cpu else 24)):
+    for slab in slabs(box, limit=1 << (17 if target.is_cpu else 24)):
         position = torch.zeros((), dtype=torch.long, device=target.device)
         for size, part in zip(shape, slab.slices, strict=True):
             along = torch.arange(part.start, part.stop, device=target.device)

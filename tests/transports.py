@@ -26,7 +26,10 @@ def check_devices(ctx, request):
     tensors = transfers if request.operation == "exchange" else [request.input, request.output]
     found = {tensor.device.type for tensor in tensors}
     assert len(found) <= 1, f"{request.describe()} mixes {found}"
-    if request.purpose in ("activation", "gradient", "parameter") and not ctx.offloads_state:
+    if (
+        request.purpose in ("activation", "gradient", "parameter")
+        and ctx.state_device == ctx.device
+    ):
         assert found <= {ctx.device.type}, f"{request.describe()} is on {found}, not {ctx.device}"
 
 

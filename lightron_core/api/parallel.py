@@ -2,6 +2,7 @@
 
 from lightron_core.batches import Batch, Places
 from lightron_core.boxes import Box
+from lightron_core.codec import Codec
 from lightron_core.engine.collectives import (
     InFlight,
     all_gather,
@@ -42,6 +43,7 @@ __all__ = [
     "Batch",
     "Box",
     "Chunk",
+    "Codec",
     "Context",
     "Entry",
     "Export",

@@ -4,8 +4,8 @@ from lightron_core.checkpoint.copies import fault_of_state
 from lightron_core.checkpoint.folder import Checkpoint, checkpoint_in, reading_checkpoint
 from lightron_core.checkpoint.linked import as_stored
 from lightron_core.checkpoint.origin import Origin
-from lightron_core.checkpoint.storage import CheckpointWeights
 from lightron_core.checkpoint.tensor_files import TypedTensor, write_safetensors
+from lightron_core.checkpoint.weights import CheckpointWeights
 from lightron_core.commands import Verdict
 from lightron_core.config.options import PluginChoice
 from lightron_core.config.phases import PhaseSchedule, in_steps

@@ -7,7 +7,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-FORMAT = 2
+FORMAT = 3
+
+
+def least_format(manifest: dict[str, Any]) -> int:
+    """The oldest format that holds it, so that as many releases as possible can read it."""
+    if manifest.get("codecs"):
+        return 3
+    return 2 if "frozen" in manifest else 1
 
 
 class _Part(BaseModel):
@@ -64,8 +71,9 @@ def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
         "export_editors": list(identity["plugins"]),
         "permanent": False,
         "is_converted": False,
+        "is_base_rounded": False,
         "has_tower": False,
-        **{key: [] for key in ("recent_norms", "data_kinds", "in_fp32")},
+        **{key: [] for key in ("recent_norms", "data_kinds", "in_fp32", "codecs")},
         **{key: {} for key in ("commits", "cursors", "streams", "renamed", "missed_updates")},
         **dict.fromkeys(["links", "base_changes"]),  # not known
     }

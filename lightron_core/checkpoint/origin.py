@@ -23,11 +23,14 @@ class Origin:
     """The keys that its files had in fp32, although the others had fewer bits."""
     changes: list[str] = field(default_factory=list)
     """Why the run's first weights are not what transformers would load from `model.name`."""
+    is_rounded: bool = False
+    """A codec has rounded some of them."""
 
     def for_manifest(self) -> dict[str, Any]:
         links = [json.dumps(astuple(link)) for link in self.links]  # one line each
         others = {"in_fp32": self.in_fp32, "base_changes": self.changes}
-        return {"links": links, "is_converted": self.is_converted, **others}
+        flags = {"is_converted": self.is_converted, "is_base_rounded": self.is_rounded}
+        return {"links": links, **flags, **others}
 
     @staticmethod
     def of(checkpoint: Checkpoint) -> "Origin | None":
@@ -41,5 +44,6 @@ class Origin:
             files.append(local_copy(checkpoint.path, [CARRIED]) / CARRIED)
         stored = SafetensorsWeights(files)
         carried = {key: stored.tensor(key) for key in stored.shapes}
-        others = (list(manifest[key] or ()) for key in ("in_fp32", "base_changes"))
-        return Origin(links, carried, manifest["is_converted"], *others)
+        in_fp32, changes = (list(manifest[key] or ()) for key in ("in_fp32", "base_changes"))
+        is_converted, is_rounded = manifest["is_converted"], manifest["is_base_rounded"]
+        return Origin(links, carried, is_converted, in_fp32, changes, is_rounded)

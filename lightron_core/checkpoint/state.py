@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightron_core.boxes import Box
 from lightron_core.checkpoint.linked import best_links, read_linked
 from lightron_core.checkpoint.storage import WEIGHTS, Piece, Reader
+from lightron_core.checkpoint.weights import codecs_in
 from lightron_core.engine.context import Context
 from lightron_core.engine.ledger import Entry, Role
 from lightron_core.engine.trainer import Trainer
@@ -57,10 +58,15 @@ def _replica_prefix(ctx: Context, entry: Entry) -> str:
 
 
 def _merged(ctx: Context, entry: Entry, key: str, own: Tensor) -> Tensor:
-    if not (axes := entry.axes(Role.DIVERGED)):
+    if entry.codec or not (axes := entry.axes(Role.DIVERGED)):
         return own
     [plugin] = [plugin for plugin in ctx.stack.plugins if plugin.name == axes[0].name]
     return plugin.merge_replicas(key, own, ctx.mesh.group(*axes))
+
+
+def _saved_box(entry: Entry) -> Box:
+    """Two ranks may hold one block of a codec. The one with its first column saves it."""
+    return entry.codec.own_bytes_of(entry.box) if entry.codec else entry.box
 
 
 def held_state(trainer: Trainer[Model]) -> Iterator[HeldTensor]:
@@ -74,10 +80,13 @@ def held_state(trainer: Trainer[Model]) -> Iterator[HeldTensor]:
         # Under an inexact plugin copies may differ, and a mixture of them would be no model.
         writer = holders[0] if ctx.stack.inexact else min(load, key=load.__getitem__)
         load[writer] += tensor.nbytes
-        piece = Piece(key, entry.shape, entry.box, tensor.dtype)
+        box = _saved_box(entry)
+        if entry.codec:
+            tensor = tensor[box.seen_from(entry.stored_box.offsets).slices]
+        piece = Piece(key, entry.stored_shape, box, tensor.dtype)
         return HeldTensor(piece, tensor, writer, len(holders) > 1, _is_frozen(ctx, entry))
 
-    for entry in (entry for entry in ledger.held() if entry.box.numel):
+    for entry in (entry for entry in ledger.held() if _saved_box(entry).numel):
         holders = ctx.mesh.ranks(entry.axes(Role.PARTIAL, Role.COPIED, Role.DIVERGED))
         for prefix, tensor in _tensors_of(trainer, entry).items():
             key = prefix + entry.name
@@ -98,7 +107,7 @@ def whole_weight(trainer: Trainer[Model], entry: Entry) -> Tensor:
     dtype = torch.promote_types(entry.parameter.dtype, torch.float32)
     whole = torch.zeros(entry.shape, dtype=dtype, device=ctx.device)
     if entry.held and entry.box.numel:
-        own = _merged(ctx, entry, WEIGHTS + entry.name, entry.tensor.detach())
+        own = _merged(ctx, entry, WEIGHTS + entry.name, entry.values())
         if ctx.mesh.ranks(entry.axes(Role.PARTIAL, Role.COPIED, Role.DIVERGED))[0] == ctx.mesh.rank:
             whole[entry.box.slices] = own
     trainer.everyone.all_reduce(whole, "parameter").wait()
@@ -140,15 +149,21 @@ def restore(trainer: Trainer[Model], reader: Reader) -> list[str]:
 
 def _restore_entries(trainer: Trainer[Model], reader: Reader, is_same_layout: bool) -> None:
     ctx = trainer.ctx
-    shapes = {entry.name: entry.shape for entry in trainer.ctx.ledger}
+    shapes = {entry.name: entry.stored_shape for entry in trainer.ctx.ledger}
     # A run that began on the family of last resort has that module's tensors.
     stored = {k.removeprefix(WEIGHTS): s for k, s in reader.shapes.items() if k.startswith(WEIGHTS)}
     links = {link.name: link for link in best_links(trainer.model.naming, shapes, stored)}
     expected = stored_shapes(list(links.values()), shapes)
-    direct = {}
+    direct, codecs = {}, codecs_in(reader.checkpoint.manifest)
     for entry in (entry for entry in ctx.ledger.held() if entry.box.numel):
         link = links[entry.name]
         replica = _replica_prefix(ctx, entry) if is_same_layout else ""
+        if not ctx.is_second_model and (was := codecs.get(entry.name)) != entry.codec:
+            raise LightronError(
+                f"{reader.checkpoint.path} has {entry.name} as {was or 'ordinary weights'}, and "
+                f"this config as {entry.codec or 'ordinary weights'}. A change to what is "
+                "quantised needs a new output_dir."
+            )
         for prefix, tensor in _tensors_of(trainer, entry).items():
             key = link.keys(entry.shape)[0]
             if reader.shapes.get(prefix + key) != expected[key]:
@@ -159,7 +174,7 @@ def _restore_entries(trainer: Trainer[Model], reader: Reader, is_same_layout: bo
                 )
             prefix = replica + prefix if replica + prefix + key in reader.shapes else prefix
             if link == Link(entry.name, entry.name):
-                direct[prefix + key] = entry.box, tensor
+                direct[prefix + key] = entry.stored_box, tensor
             else:
                 read_linked(reader.read, link, entry.box, tensor, prefix)
     reader.read(direct)

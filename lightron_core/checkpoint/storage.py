@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from lightron_core.boxes import Box
-from lightron_core.cache import digest
 from lightron_core.checkpoint.folder import FROZEN, Checkpoint, Damaged
-from lightron_core.checkpoint.tensor_files import TypedTensor
 from lightron_core.errors import LightronError, first_line
 from lightron_core.torch_private import NAMES_IN_DCP_INDEX
 
@@ -220,23 +218,3 @@ class Reader(dcp.FileSystemReader):
         tensor = torch.empty(self.shapes[key], dtype=self.dtype(key))
         self.read({key: (Box.whole(self.shapes[key]), tensor)})
         return tensor
-
-
-class CheckpointWeights:
-    """A checkpoint's weights, under Lightron's names."""
-
-    def __init__(self, checkpoint: Checkpoint, checked: bool = False) -> None:
-        """Unless its files are `checked` already, each is compared with its checksum when read."""
-        self._reader = Reader(checkpoint, checked)
-        stored = self._reader.shapes.items()
-        self.shapes = {k.removeprefix(WEIGHTS): s for k, s in stored if k.startswith(WEIGHTS)}
-
-    def tensor(self, key: str) -> TypedTensor:
-        load = partial(self._reader.whole, WEIGHTS + key)
-        return TypedTensor(self.shapes[key], load, self._reader.dtype(WEIGHTS + key))
-
-    def fingerprint(self) -> str:
-        return digest(self._reader.checkpoint.manifest["files"])
-
-    def read(self, targets: Targets) -> None:
-        self._reader.read({WEIGHTS + name: target for name, target in targets.items()})

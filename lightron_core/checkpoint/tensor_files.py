@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lightron_core.boxes import Box
-from lightron_core.checkpoint.quantised import Quantised, find_quantised
+from lightron_core.checkpoint.quantised import find_quantised
+from lightron_core.codec import Codec
 from lightron_core.engine.exports import LazyTensor
 from lightron_core.errors import LightronError, first_line
 from lightron_core.textfile import read_json
@@ -73,7 +74,7 @@ class SafetensorsWeights:
                         self._kinds[key] = part.get_dtype()
             except (OSError, SafetensorError) as error:
                 raise LightronError(f"{file}: cannot be read: {first_line(error)}") from None
-        self.quantised: dict[str, Quantised] = find_quantised(self.shapes, self._kinds, block)
+        self.quantised = find_quantised(self.shapes, self._kinds, block, self._stored)
         for key, tensor in self.quantised.items():
             for part in tensor.parts:
                 del self.shapes[part]
@@ -108,6 +109,14 @@ class SafetensorsWeights:
         for key, (box, target) in targets.items():
             if box.numel:
                 target.copy_(self._values(key, box))
+
+    def codec(self, key: str, transposed: bool) -> Codec | None:
+        return self.quantised[key].codec(transposed) if key in self.quantised else None
+
+    def read_scales(self, targets: dict[str, tuple[Box, Tensor]]) -> None:
+        """As `read`, but it gives each value's scale."""
+        for key, (box, target) in targets.items():
+            target.copy_(self.quantised[key].scales(self._stored, box))
 
     def tensor(self, key: str) -> TypedTensor:
         shape = self.shapes[key]

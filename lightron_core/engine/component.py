@@ -13,8 +13,8 @@ class Component:
     api_version: ClassVar[int] = 1
     """The `lightron_core.API_VERSION` that it was written against."""
     options_model: ClassVar[type[Options]] = Options
-    test_options: ClassVar[Mapping[str, Any]] = {}
-    """Its options when it is the companion in another's conformance check."""
+    test_options: ClassVar[Mapping[str, Any] | None] = {}
+    """Its options as the companion in another's conformance check. With None it is none."""
 
     def __init__(self, name: str, place: str, options: Any) -> None:
         self.name = name

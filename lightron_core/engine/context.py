@@ -31,6 +31,8 @@ class StackView(Protocol):
     def plugins(self) -> Sequence[Any]: ...
     @property
     def inexact(self) -> list[str]: ...
+    @property
+    def offloads_optimizer(self) -> bool: ...
     def model_changes(self) -> dict[str, Any]: ...
     def transports_after(self, plugin: Component) -> list[Any]: ...
 
@@ -66,6 +68,8 @@ class Context(ReleasedContext):
         """For each parameter, the part that this rank holds."""
         self.is_second_model = trained is not None
         """True for the frozen reference or teacher, which gets its own copy of the stack."""
+        self.trained = trained
+        """For such a model, the context of the one that is trained."""
         self.is_resumed = is_resumed
         """True if the run has a checkpoint, so that it needs no first values."""
         self.activity: Activity = trained.activity if trained else Activity()
@@ -80,8 +84,9 @@ class Context(ReleasedContext):
 
     @property
     def state_device(self) -> torch.device:
-        """Where weights, gradients and the optimizer's state are kept."""
-        return torch.device("cpu") if self.offloads_state else self.device
+        """Where trained weights, their gradients and the optimizer's state are kept."""
+        is_on_host = self.offloads_state or self.stack.offloads_optimizer
+        return torch.device("cpu") if is_on_host else self.device
 
     def count_micro_batches(self, rows: int, micro_batch_size: int | None = None) -> int:
         """How many micro-batches every rank runs in a step of `rows` rows."""

@@ -16,8 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from lightron_core.boxes import Box
+from lightron_core.codec import Codec
 from lightron_core.engine.layout import TOKENS, Axis
 from lightron_core.engine.mesh import Mesh
+from lightron_core.errors import LightronError
 from lightron_core.parameters import Declaration, declaration_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -48,6 +50,8 @@ class Entry:
     enclosing: tuple[nn.Module, ...] = ()
     """The modules round it, from the inside out; also if another stage holds them."""
     first_values: Callable[[Box], Tensor] | None = None
+    codec: Codec | None = None
+    """If it has one, `parameter` and `tensor` are bytes: those of `stored_box`."""
     _summed_apart: set[Axis] = field(default_factory=set, init=False)
     """Axes along which copies had their gradients summed in different groups."""
 
@@ -73,6 +77,27 @@ class Entry:
     @property
     def trainable(self) -> bool:
         return self.parameter.requires_grad
+
+    @property
+    def stored_box(self) -> Box:
+        """The part of the whole, as that is stored, which `tensor` holds."""
+        return self.codec.bytes_of(self.box) if self.codec else self.box
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.codec.bytes_of(Box.whole(self.shape)).sizes if self.codec else self.shape
+
+    def values(self) -> Tensor:
+        """Those of the box, however they are stored."""
+        if self.codec:
+            return self.codec.narrowed(self.codec.decode(self.tensor), self.box)
+        return self.tensor.detach()
+
+    def encode(self, codec: Codec) -> None:
+        """Store a frozen matrix by `codec`. The plugin must have its module decode it."""
+        self.codec = codec
+        stored = self.parameter.new_empty(self.stored_box.sizes, dtype=torch.uint8)
+        self.assign(nn.Parameter(stored, requires_grad=False))
 
     def inside(self, kind: type[ModuleT]) -> ModuleT | None:
         """The nearest module of this class that holds it."""
@@ -112,7 +137,7 @@ class Entry:
         """Keep the part `keep` of the box along `dim`, and shrink the parameter to it."""
         self.box = self.box.narrow(dim, keep)
         self.mark(Role.CUT, over)
-        smaller = self.parameter.new_empty(self.box.sizes)
+        smaller = self.parameter.new_empty(self.stored_box.sizes)
         is_buffer = not isinstance(self.parameter, nn.Parameter)
         self.assign(smaller if is_buffer else nn.Parameter(smaller, self.trainable))
 
@@ -124,6 +149,8 @@ class Entry:
         The plugin must gather the parameter before its use and give `tensor` its gradient. As with
         torch.chunk, `keep` may reach past the end, and the last shards are then short or empty.
         """
+        if self.codec and dim in (-1, len(self.shape) - 1):
+            raise LightronError(f"plugins: {self.name} is quantised, so its rows must stay whole.")
         size = self.box.sizes[dim]
         self.box = self.box.narrow(dim, range(min(keep.start, size), min(keep.stop, size)))
         over = list(over)

@@ -83,7 +83,7 @@ class OptimizerState:
 
     def dtypes(self, entry: Entry) -> dict[str, torch.dtype]:
         """Of the tensors that are kept for `entry`, by name."""
-        dtype = entry.parameter.dtype
+        dtype = torch.promote_types(entry.parameter.dtype, torch.float32)
         if dtype == torch.float32:
             dtype = self._optimizer.stored_state_dtype or dtype
         return dict.fromkeys(self._optimizer.state_names(entry), dtype)

@@ -26,6 +26,9 @@ class Trait:
     WRAPS_EXCHANGE = "wraps the attention exchange"
     REPLACES_KERNEL = "replaces the attention kernel"
     SHARDS_STATE = "shards the optimizer's tensors"
+    OFFLOADS_OPTIMIZER = "keeps the optimizer's tensors on the host"
+    """A plugin that shards them does that in its place, and fills the seam `offloads_state`."""
+    RECOMPUTES = "recomputes layers"
     KEEPS_REPLICAS = "keeps replicas that differ"
     SUMS_GRADIENTS = "sums gradients"
     ONLY_WATCHES = "only watches the step"
@@ -84,6 +87,8 @@ class Plugin(Component):
 
     That holds if it reads no rows, and leaves masks to `attend_forward` and `attend_backward`.
     """
+    changes_teacher: ClassVar[bool] = False
+    """It changes the model, and an objective's teacher too, which such plugins usually skip."""
     inexact: ClassVar[bool] = False
     """It changes the result on purpose, as gradient compression does."""
 
@@ -97,6 +102,14 @@ class Plugin(Component):
         Such a plugin has no hook but `wrap_model`, which is called once the weights are loaded.
         """
         return False
+
+    @classmethod
+    def memory_advice(cls, ctx: Context) -> tuple[int, str] | None:
+        """For a run without it that has run out of memory: how it would help, if it would.
+
+        The advice with the least number is given. Below 10, it leaves the result as it is.
+        """
+        return None
 
     def edit_export(self, export: Export) -> None:
         """For a plugin that changes the model: turn its tensors into what transformers loads."""

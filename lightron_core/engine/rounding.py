@@ -43,7 +43,7 @@ def settle_parameters(ctx: Context) -> None:
         parameter = entry.parameter
         if ctx.is_second_model:
             parameter.requires_grad_(False)
-        if may_narrow and entry.view is None and len(entry.shape) > 1:
+        if may_narrow and not (entry.view or entry.codec) and len(entry.shape) > 1:
             dtype = torch.float32 if entry.trainable else ctx.dtype
             if parameter.dtype != dtype and isinstance(parameter, nn.Parameter):
                 entry.assign(nn.Parameter(parameter.to(dtype), entry.trainable))

@@ -95,6 +95,10 @@ class Stack(ReleasedStack):
         return all(each.allows_deferred_loss for each in scheduling if isinstance(each, Plugin))
 
     @property
+    def offloads_optimizer(self) -> bool:
+        return any(Trait.OFFLOADS_OPTIMIZER in plugin.does for plugin in self.plugins)
+
+    @property
     def inexact(self) -> list[str]:
         return [plugin.name for plugin in self.plugins if plugin.inexact]
 

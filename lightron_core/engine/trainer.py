@@ -89,7 +89,8 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         mesh.frozen = True
 
     def allocate(self) -> None:
-        self.ctx.ledger.allocate(self.ctx.state_device, self.ctx.device)
+        ctx = self.ctx
+        ctx.ledger.allocate(ctx.state_device if ctx.offloads_state else ctx.device, ctx.device)
 
     def deal(self, rows: range, micro_batch_size: int | None = None) -> list[range]:
         """This rank's micro-batches of `rows`. Every rank gets as many, if need be empty ones."""

@@ -6,6 +6,7 @@ from lightron_core.config.training import TrainingOptions
 from lightron_core.engine.stack import Stack
 from lightron_core.engine.trainer import declare_layout
 from lightron_core.errors import LightronError, suggest
+from lightron_core.loading.quantised import stored_codecs
 from lightron_core.loading.settings import position_limit
 from lightron_core.loading.source import ModelSource
 from lightron_core.model import gpu
@@ -31,8 +32,6 @@ def build_model(
         try:
             model = _build_decoder(source, source.family, dtype, stack)
         except Unsupported as error:
-            if source.quantisation:
-                raise
             warnings.append(f"{error} So the model runs through transformers' own module")
             reason = str(error)
     if model is None:
@@ -40,6 +39,8 @@ def build_model(
         warnings += source.last_resort.warnings()
         model = source.last_resort.build_whole(dtype, device, source.options.trust_remote_code)
     _freeze(model, source.options.frozen)
+    published = source.quantisation if source.options.pretrained else {}
+    model.stored_codecs = lambda: stored_codecs(model, source.quantised_weights(), published)
     if source.options.processor and not source.has_tower:
         warnings.append("model.processor changes only the export, since the tower is not built")
     return model.double() if dtype == torch.float64 else model, warnings

@@ -1,23 +1,26 @@
 """The `model` section resolved: transformers' config, its family, and where its files are."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lightron_core.attachments import Attachment
+from lightron_core.checkpoint.folder import checkpoint_in
+from lightron_core.checkpoint.tensor_files import SafetensorsWeights, weight_files
+from lightron_core.checkpoint.weights import CheckpointWeights
 from lightron_core.config.schema import LAST_RESORT, ModelOptions
 from lightron_core.errors import LightronError
-from lightron_core.loading.hub import Hub, small_files
+from lightron_core.loading.hub import WEIGHT_FILES, Hub, small_files
+from lightron_core.loading.quantised import QuantisedWeights, check_readable
 from lightron_core.loading.settings import make_config
 from lightron_core.loading.tokenizer import Tokenizer, find_tokenizer
 from lightron_core.model.family import FAMILIES, Family, LastResort
 from lightron_core.model.tower import Processor
 from lightron_core.remote import as_path
 from lightron_core.textfile import read_json
-
-_READABLE_QUANTISATIONS = ("fp8", "fbgemm_fp8", "mxfp4", "modelopt", "compressed-tensors")
 
 
 @dataclass
@@ -61,6 +64,26 @@ class ModelSource:
             raise LightronError(f"model.{key}: this {self.config.model_type} reads no pictures.")
         return processor
 
+    @cached_property
+    def weights_folder(self) -> Path:
+        """Reading it downloads the weights."""
+        name, revision = str(self.options.name), self.options.revision
+        return self.hub.fetch(name, WEIGHT_FILES, "model.name", revision)
+
+    def open_files(self, folder: Path) -> SafetensorsWeights:
+        return SafetensorsWeights(weight_files(folder), self.quantisation.get("weight_block_size"))
+
+    def quantised_weights(self) -> QuantisedWeights | None:
+        """Its weights, if they may be quantised and are here already."""
+        if not self.options.pretrained:
+            return None
+        if checkpoint := checkpoint_in(as_path(str(self.options.name))):
+            return CheckpointWeights(checkpoint)
+        with suppress(LightronError):  # reading the weights says what is wrong with them
+            if self.quantisation and (folder := vars(self).get("weights_folder", self.folder)):
+                return self.open_files(folder)
+        return None
+
     def use_tower(
         self, has_tower: bool, cost_per_token: float = 1.0, samples: Sequence[Attachment] = ()
     ) -> None:
@@ -100,8 +123,10 @@ def resolve_model(
         overrides |= {"model_type": family.name}
 
     quantisation = values.get("quantization_config") or {}
-    if family and quantisation.get("quant_method") in _READABLE_QUANTISATIONS:
-        overrides.setdefault("quantization_config", None)
+    if quantisation and "quantization_config" not in overrides:
+        if options.pretrained:
+            check_readable(quantisation)
+        overrides["quantization_config"] = None
     is_wrapper = "text_config" in values | overrides or (not folder and _has_text_part(model_type))
     given = overrides.get("text_config", {}) if is_wrapper else overrides
     stored = (values.get("text_config", {}) if is_wrapper else values).get("vocab_size")

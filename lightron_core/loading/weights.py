@@ -12,25 +12,27 @@ from lightron_core.boxes import Box
 from lightron_core.checkpoint.folder import Checkpoint, checkpoint_in
 from lightron_core.checkpoint.linked import best_links, read_linked
 from lightron_core.checkpoint.origin import Origin
-from lightron_core.checkpoint.storage import CheckpointWeights
-from lightron_core.checkpoint.tensor_files import SafetensorsWeights, TypedTensor, weight_files
+from lightron_core.checkpoint.tensor_files import SafetensorsWeights, TypedTensor
+from lightron_core.checkpoint.weights import CheckpointWeights
+from lightron_core.codec import Codec
 from lightron_core.engine.context import Context
 from lightron_core.engine.layout import even_share
 from lightron_core.engine.ledger import Entry
 from lightron_core.engine.mesh import stable_seed
 from lightron_core.errors import LightronError, counted
-from lightron_core.loading.hub import WEIGHT_FILES
+from lightron_core.loading.quantised import QuantisedWeights, codec_of
 from lightron_core.loading.source import ModelSource
 from lightron_core.model.base import Model
 from lightron_core.model.decoder import Decoder
 from lightron_core.model.naming import PREFIXES, TOWER, Link, stored_shapes
 from lightron_core.model.scores import SCORE, STORED_SCORE
-from lightron_core.parameters import initialise
+from lightron_core.parameters import initialise, slabs
 from lightron_core.remote import as_path
 
 # Buffers that old releases of transformers saved, and that follow from the config.
 _DERIVED = r".*(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)"
 _VOCABULARY_HEAD = "lm_head.weight"
+_ENCODED_AT_ONCE = 1 << 22  # values
 
 
 class Weights(Protocol):
@@ -76,6 +78,7 @@ class FirstWeights:
     def __init__(self, source: ModelSource, model: Model, ctx: Context) -> None:
         self.source, self._model, self._ctx = source, model, ctx
         self._stored: Weights | None = None
+        self._quantised: QuantisedWeights | None = None
         self._links: dict[str, Link] = {}
         self._rows: dict[str, int] = {}  # of the vocabularies that have grown
         self._base_changes: list[str] = []
@@ -87,8 +90,9 @@ class FirstWeights:
         if source.options.pretrained:
             name = str(source.options.name)
             checkpoint = checkpoint_in(as_path(name))
-            self.origin = self._open_run(name, checkpoint) if checkpoint else self._open_files(name)
+            self.origin = self._open_run(name, checkpoint) if checkpoint else self._open_files()
         self.origin.changes = sorted(set(self._base_changes))
+        self.origin.is_rounded = any(e.codec and not self._is_stored_as_is(e) for e in ctx.ledger)
         for entry in ctx.ledger:
             if entry.name not in self._links and entry.declaration.init is None:
                 raise LightronError(
@@ -102,41 +106,58 @@ class FirstWeights:
 
     def fill(self, seed: int) -> None:
         for entry in self._ctx.ledger.held():
-            link = self._links.get(entry.name)
-            box = entry.box
-            init = entry.declaration.init
-            if init and (link is None or entry.name in self._rows):
-                initialise(entry.tensor, box, entry.shape, init, stable_seed(seed, entry.name))
-            if self._stored and link:
-                target = entry.tensor.detach()
-                if rows := self._rows.get(entry.name):
-                    box = box.overlap(Box.whole((rows, *entry.shape[1:])))
-                    target = target[: box.sizes[0]]
-                read_linked(self._stored.read, link, box, target)
-            # A run that was trained with the same plugins has gone on from their first values.
-            is_later = (
-                link and self.earlier_run and self.earlier_run.manifest["identity"]["plugins"]
-            )
-            if entry.first_values and entry.box.numel and not is_later:
-                entry.tensor.detach().copy_(entry.first_values(entry.box))
-        self._stored = None
+            if entry.codec:
+                self._fill_encoded(entry, entry.codec, seed)
+            else:
+                self._fill_box(entry, entry.box, entry.tensor.detach(), seed)
+        self._stored = self._quantised = None
 
-    def _open_files(self, name: str) -> Origin:
-        source = self.source
-        folder = source.hub.fetch(name, WEIGHT_FILES, "model.name", source.options.revision)
-        stored = SafetensorsWeights(
-            weight_files(folder), source.quantisation.get("weight_block_size")
-        )
-        if stored.quantised:
-            self.notes.append(
-                f"{len(stored.quantised):,} quantised tensors become ordinary weights"
-            )
+    def _fill_box(self, entry: Entry, box: Box, target: Tensor, seed: int) -> None:
+        link, init = self._links.get(entry.name), entry.declaration.init
+        if init and (link is None or entry.name in self._rows):
+            initialise(target, box, entry.shape, init, stable_seed(seed, entry.name))
+        if self._stored and link:
+            stored, part = box, target
+            if rows := self._rows.get(entry.name):
+                stored = box.overlap(Box.whole((rows, *entry.shape[1:])))
+                part = target[: stored.sizes[0]]
+            read_linked(self._stored.read, link, stored, part)
+        # A run that was trained with the same plugins has gone on from their first values.
+        is_later = link and self.earlier_run and self.earlier_run.manifest["identity"]["plugins"]
+        if entry.first_values and box.numel and not is_later:
+            target.copy_(entry.first_values(box))
+
+    def _fill_encoded(self, entry: Entry, codec: Codec, seed: int) -> None:
+        """A few rows at a time. Files in this codec give their scales, so nothing is rounded."""
+        link, stored = self._links.get(entry.name), self._quantised
+        box, is_stored_as_is = codec.widened(entry.box, entry.shape), self._is_stored_as_is(entry)
+        for slab in slabs(box, max(_ENCODED_AT_ONCE, box.sizes[-1])) if box.numel else ():
+            values, scales = torch.empty(slab.sizes, device=entry.tensor.device), None
+            self._fill_box(entry, slab, values, seed)
+            if stored and link and is_stored_as_is:
+                read_linked(stored.read_scales, link, slab, scales := torch.empty_like(values))
+                scales = scales[..., :: codec.block]
+            rows = slab.seen_from(box.offsets).slices[:-1]
+            entry.tensor.detach()[rows] = codec.encode(values, scales)
+
+    def _is_stored_as_is(self, entry: Entry) -> bool:
+        link, stored = self._links.get(entry.name), self._quantised
+        return bool(stored and link and codec_of(stored, link, entry.shape) == entry.codec)
+
+    def _open_files(self) -> Origin:
+        folder = self.source.weights_folder
+        stored = self._quantised = self.source.open_files(folder)
         try:
             links, unused = self._match(stored)
         except LightronError:
-            if isinstance(self._model, Decoder):
+            if isinstance(self._model, Decoder) or stored.quantised:
                 raise
             return self._convert(stored, folder)
+        ledger = self._ctx.ledger
+        encoded = (link for link in links if ledger[link.name].codec)
+        kept = {key for link in encoded for key in link.keys(ledger[link.name].shape)}
+        if count := len(stored.quantised.keys() - kept):
+            self.notes.append(f"{count:,} quantised tensors become ordinary weights")
         carried = {key: stored.tensor(key) for key in unused}
         return Origin(links, carried, in_fp32=stored.exceptions_in_fp32())
 
@@ -159,7 +180,7 @@ class FirstWeights:
                 )
         self.earlier_run = checkpoint
         self._base_changes.append(f"{name} is a run, which peft cannot load")
-        stored = CheckpointWeights(checkpoint)
+        stored = self._quantised = CheckpointWeights(checkpoint)
         origin = Origin.of(checkpoint)
         _, unused = self._match(self._with_carried_tower(stored, origin) if origin else stored)
         origin = origin or replace(self.origin, carried={key: stored.tensor(key) for key in unused})

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lightron_core.attachments import Attached
 from lightron_core.batches import NO_TARGET, SIDE, Batch
+from lightron_core.codec import Codec
 from lightron_core.engine.context import Context
 from lightron_core.engine.group import Group
 from lightron_core.engine.ledger import Entry
@@ -61,6 +62,8 @@ class Model(nn.Module, ReleasedModel):
         self.may_defer_loss = False
         """Whether the loss of this forward pass need have no value until backward."""
         self.stop_gradient: Callable[[Tensor], Tensor] = Tensor.detach
+        self.stored_codecs: Callable[[], Mapping[str, Codec]] = dict
+        """By name, for the parameters that its files have quantised: a codec that holds them."""
         self._receive: Callable[[Prediction], None] | None = None
         self._row_holders: Group | None = None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,7 +19,7 @@ from lightron_core.engine.rounding import rounded
 from lightron_core.model.activations import GATING, activate
 from lightron_core.model.declarations import Region
 from lightron_core.model.kernels import Operation
-from lightron_core.model.linear import add_product, bypasses_autograd
+from lightron_core.model.linear import Decode, add_product, bypasses_autograd
 from lightron_core.model.spec import Spec
 from lightron_core.parameters import declare
 from lightron_core.torch_private import has_values
@@ -96,6 +97,15 @@ class ExpertGroups:
             else:
                 total += self._matmul(gradient[rows].T, x[rows])
 
+    def without_idle(self, stacked: Tensor) -> tuple[ExpertGroups, Tensor]:
+        """Only the experts that have tokens, unless finding them would make the host wait."""
+        if self.fused or not has_values(self.counts):
+            return self, stacked
+        busy = [number for number, rows in enumerate(self.rows) if rows.stop > rows.start]
+        fewer = copy.copy(self)
+        vars(fewer)["rows"] = [self.rows[number] for number in busy]
+        return fewer, stacked[busy]
+
     def _busy(self, matrices: Tensor) -> list[tuple[slice, Tensor]]:
         busy = [number for number, rows in enumerate(self.rows) if rows.stop > rows.start]
         if not has_values(self.counts):  # one expert shows the shapes as well as all
@@ -118,12 +128,13 @@ GROUPED = Operation("experts", False, [], _exercise)
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, groups: ExpertGroups, experts: Experts
+        ctx: Any, x: Tensor, weight: Tensor, groups: ExpertGroups, experts: Experts, name: str
     ) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight, ctx.groups, ctx.backlog = weight, groups, experts.backlog
-        ctx.multiply = experts.grouped_matmul
-        return ctx.multiply(groups, x, rounded(weight, x.dtype).mT)
+        ctx.multiply, ctx.decode = experts.grouped_matmul, experts.decoders.get(name)
+        groups, matrices = _matrices(weight, groups, ctx.decode, x.dtype)
+        return ctx.multiply(groups, x, matrices.mT)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -135,8 +146,17 @@ class _GroupedLinear(torch.autograd.Function):
         elif x is not None:
             weight_gradient = torch.zeros_like(weight)
             groups.add_products(weight_gradient, gradient, x)
-        x_gradient = ctx.multiply(groups, gradient, rounded(weight, gradient.dtype))
-        return x_gradient, weight_gradient, None, None
+        busy, matrices = _matrices(weight, groups, ctx.decode, gradient.dtype)
+        return ctx.multiply(busy, gradient, matrices), weight_gradient, None, None, None
+
+
+def _matrices(
+    weight: Tensor, groups: ExpertGroups, decode: Decode | None, dtype: torch.dtype
+) -> tuple[ExpertGroups, Tensor]:
+    if not decode:
+        return groups, rounded(weight, dtype)
+    groups, stored = groups.without_idle(weight)
+    return groups, decode(stored, dtype)
 
 
 class Experts(Region):
@@ -163,6 +183,7 @@ class Experts(Region):
             (EXPERT_SUMS,),
             (GATING, spec.activation),
         ]
+        self.decoders: Mapping[str, Decode] = {}
         self._meanwhile: list[Callable[[], None]] = []
 
     def do_meanwhile(self, work: Callable[[], None]) -> None:
@@ -176,7 +197,11 @@ class Experts(Region):
 
     def compute(self, x: Tensor, counts: Tensor) -> Tensor:
         """Apply the experts on this rank to [tokens, hidden], sorted by them."""
-        matrices = [each for each in self.parameters() if each.ndim == 3]
+        matrices = [  # for their shapes
+            self.decoders[name](each[:0], x.dtype) if name in self.decoders else each
+            for name, each in self.named_parameters()
+            if each.ndim == 3
+        ]
         return self.apply_all(x, ExpertGroups(counts, x, matrices, self.matmul))
 
     def apply_all(self, x: Tensor, groups: ExpertGroups) -> Tensor:
@@ -190,7 +215,7 @@ class Experts(Region):
 
     def project(self, name: str, x: Tensor, groups: ExpertGroups) -> Tensor:
         """Each token times its expert's matrix in the parameter `name`."""
-        return _GroupedLinear.apply(x, getattr(self, name), groups, self)
+        return _GroupedLinear.apply(x, getattr(self, name), groups, self, name)
 
     def forward(self, x: Tensor, weights: Tensor, order: Tensor, counts: Tensor) -> Tensor:
         """`order` lists the (token, choice) pairs of `weights` that count, sorted by expert."""

@@ -4,7 +4,7 @@ Autograd would make each weight's gradient afresh and add it in a second pass. D
 that pass, keeps the sum in the weight's precision, and lets a schedule split backward in two.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from lightron_core.parameters import Init, declare
 from lightron_core.torch_private import has_gradient_hooks
 
 Dim = tuple[str, int]
+Decode = Callable[[Tensor, torch.dtype], Tensor]
 
 
 def bypasses_autograd(weight: Tensor) -> bool:
@@ -96,10 +97,11 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.weight = weight
         ctx.backlog = module.backlog
-        ctx.matmul = module.matmul
+        ctx.matmul, ctx.read = module.matmul, module.decoders.get("weight", rounded)
+        matrix = ctx.read(weight, x.dtype)
         if ctx.matmul is torch.matmul:
-            ctx.matmul = PRODUCTS.on(x)(x, weight)
-        return ctx.matmul(x, rounded(weight, x.dtype).T)
+            ctx.matmul = PRODUCTS.on(x)(x, matrix)
+        return ctx.matmul(x, matrix.T)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
@@ -108,7 +110,7 @@ class _Linear(torch.autograd.Function):
             add_weight_gradient(weight, ctx.backlog, ctx.matmul, gradient, x)
         if not ctx.needs_input_grad[0]:
             return None, None, None
-        return ctx.matmul(gradient, rounded(weight, gradient.dtype)), None, None
+        return ctx.matmul(gradient, ctx.read(weight, gradient.dtype)), None, None
 
 
 class Linear(nn.Module):
@@ -129,9 +131,12 @@ class Linear(nn.Module):
         self.matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul
         self.operations: list[tuple[Any, ...]] = [(PRODUCTS,), (THIN_PRODUCT,), (ACCUMULATION,)]
         self.graph_product: Callable[[Linear, Tensor], Tensor] = _by_autograd
+        self.decoders: Mapping[str, Decode] = {}
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.graph_product(self, x) if torch.compiler.is_compiling() else self.multiply(x)
+        # A graph would keep the decoded weight for its backward pass.
+        is_in_graph = torch.compiler.is_compiling() and not self.decoders
+        y = self.graph_product(self, x) if is_in_graph else self.multiply(x)
         return y + self.bias.to(y.dtype) if self.bias is not None and self.adds_bias else y
 
     @opaque(like=lambda self, x: x.new_empty(*x.shape[:-1], self.weight.shape[0]))
@@ -139,8 +144,8 @@ class Linear(nn.Module):
         """The product with its weight, without the bias."""
         is_plain = self.matmul is torch.matmul and not torch.is_grad_enabled()
         if is_plain and x.numel() <= FEW_TOKENS * x.shape[-1]:
-            return THIN_PRODUCT.on(x)(x, rounded(self.weight, x.dtype))
-        if bypasses_autograd(self.weight):
+            return THIN_PRODUCT.on(x)(x, self.decoders.get("weight", rounded)(self.weight, x.dtype))
+        if self.decoders or bypasses_autograd(self.weight):
             return _Linear.apply(x, self.weight, self)
         return _by_autograd(self, x)
 

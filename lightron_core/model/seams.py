@@ -1,6 +1,6 @@
 """Every seam. Fill one in `wrap_model`, with `replace` or `wrap`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,6 +11,7 @@ from lightron_core.engine.protocols import Chunk
 from lightron_core.engine.seam import Seam
 from lightron_core.model.attention.module import Attend
 from lightron_core.model.declarations import Mix
+from lightron_core.model.linear import Decode
 
 Function = Callable[..., Any]
 
@@ -40,6 +41,8 @@ matmul = Seam[Callable[[Tensor, Tensor], Tensor]]("matmul")
 """Of a `Linear` or `Experts`: its three products, forward and both of backward."""
 graph_product = Seam[Function]("graph_product")
 """Of a `Linear`: from (the module, x) to the product with its weight, in a compiled graph."""
+decoders = Seam[Mapping[str, Decode]]("decoders")
+"""Of a `Linear` or `Experts`: for each matrix with a codec, from (bytes, dtype) to its values."""
 adds_bias = Seam[bool]("adds_bias")
 """Of a `Linear` or `Experts`: False on all but one of the ranks whose outputs are summed."""
 norm_sum = Seam[Callable[[Tensor], Tensor]]("sum")

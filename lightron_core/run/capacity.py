@@ -11,6 +11,8 @@ import psutil
 import torch
 
 from lightron_core.config.training import TrainingOptions
+from lightron_core.engine.context import Context
+from lightron_core.engine.stack import PLUGINS
 from lightron_core.engine.trainer import Trainer
 from lightron_core.errors import LightronError, counted, size_in_words
 from lightron_core.model.base import Model
@@ -61,7 +63,7 @@ def check_model(
     """Weights, gradients, the least optimizer state, and one micro-batch's activations."""
     ctx, device = trainer.ctx, trainer.ctx.device
     copies = {entry: 3 if entry.trainable else 1 for entry in ctx.ledger.held()}
-    state = sum(e.box.numel * e.parameter.element_size() * n for e, n in copies.items())
+    state = sum(e.stored_box.numel * e.parameter.element_size() * n for e, n in copies.items())
     sharers = len(ctx.mesh.ranks(ctx.mesh.splitting("rows")))
     rows = min(training.micro_batch_size, math.ceil(training.global_batch_size / sharers))
     tokens = rows * row_length / len(ctx.mesh.ranks(ctx.mesh.splitting("sequence", "weights")))
@@ -73,7 +75,7 @@ def check_model(
     memory = on_host
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
-    offloads = ctx.offloads_state and device.type == "cuda"
+    offloads = ctx.state_device != device
     if state > (room := on_host if offloads else memory):
         raise LightronError(
             f"model: its weights, gradients and optimizer state need {size_in_words(state)} of "
@@ -86,3 +88,14 @@ def check_model(
             f"at least {size_in_words(activations)} of memory, but a rank has "
             f"{size_in_words(room)} left. Lower it, or training.seq_length."
         )
+
+
+def next_thing_to_try(ctx: Context) -> str:
+    """After running out of memory."""
+    training = ctx.config.training
+    if (size := min(training.micro_batch_size, training.global_batch_size)) > 1:
+        return f"Lower training.micro_batch_size to {size // 2}"
+    listed = {type(plugin) for plugin in ctx.stack.plugins}
+    unused = (kind for kind in PLUGINS.bundled().values() if kind not in listed)
+    advice = filter(None, (kind.memory_advice(ctx) for kind in unused))
+    return min(advice, default=(0, "Lower training.seq_length"))[1]

@@ -49,7 +49,7 @@ def check_room(output_dir: Path, trainers: Sequence[Trainer[Model]]) -> None:
         for entry in trainer.ctx.ledger:
             state = trainer.optimizer.dtypes(entry).values() if entry.trainable else ()
             itemsizes = (dtype.itemsize for dtype in (entry.parameter.dtype, *state))
-            needed += math.prod(entry.shape) * sum(itemsizes)
+            needed += math.prod(entry.stored_shape) * sum(itemsizes)
     free = shutil.disk_usage(output_dir).free
     if needed > free:
         raise LightronError(

@@ -1,6 +1,7 @@
 """One rank's models under the stack: the trained one, and the objective's second."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -13,9 +14,10 @@ from lightron_core.data.survey import survey
 from lightron_core.engine.plugin import Summary
 from lightron_core.engine.stack import Stack
 from lightron_core.loading.hub import Hub
+from lightron_core.loading.source import ModelSource
 from lightron_core.loading.weights import FirstWeights
 from lightron_core.run.assembly import assemble
-from lightron_core.run.capacity import check_batch, check_model
+from lightron_core.run.capacity import check_batch, check_model, next_thing_to_try
 from lightron_core.run.checks import check_ranks_agree, code_versions
 from lightron_core.run.choosing import prove_kernels, with_precision
 from lightron_core.run.identity import Identity, of_model, of_plugins, of_teacher
@@ -60,15 +62,18 @@ class RankModels:
             with world.watchdog.long_task():
                 found = survey(config, self.source, newest) if world.rank == 0 else None
             self.source.use_tower(*world.gather(found)[0])
+        self._fetch_if_quantised(self.source)
         settled = with_precision(world, config, device, newest)
         self.precision = settled.training.precision
         self._assembly = assemble(settled, self.source, device, store, stack, newest)
         self.trainer = self._assembly.trainer
+        world.watchdog.memory_advice = partial(next_thing_to_try, self.trainer.ctx)
         check_model(self.trainer, config.training, world.local_size, row_length=1)
         self._kernels = prove_kernels(world, self.trainer, config.kernels)
         other = first_rank_first(
             world, hub, lambda: resolve_second(self.trainer, self.source, teacher)
         )
+        self._fetch_if_quantised(other)
         second = attach_second(self.trainer, other, store)
         self.trainer.ctx.config = config
 
@@ -79,6 +84,11 @@ class RankModels:
             self._weights = {self.trainer: self.first_weights}
             if second and other:
                 self._weights[second] = FirstWeights(other, second.model, second.ctx)
+
+    def _fetch_if_quantised(self, source: ModelSource | None) -> None:
+        """A plugin may ask how each tensor is stored, which only the weights' files say."""
+        if source and source.quantisation and source.options.pretrained:
+            first_rank_first(self._world, source.hub, lambda: source.weights_folder)
 
     @property
     def summary(self) -> Summary:

@@ -19,11 +19,12 @@ from lightron_core.checkpoint.copies import checksum, digest, drift_among, must_
 from lightron_core.checkpoint.folder import FROZEN, Checkpoint, CheckpointFolder, describe_file
 from lightron_core.checkpoint.frozen import FrozenPart, frozen_checksums
 from lightron_core.checkpoint.locations import link_or_copy, sync, write_durably
-from lightron_core.checkpoint.manifest import FORMAT
+from lightron_core.checkpoint.manifest import least_format
 from lightron_core.checkpoint.origin import CARRIED
 from lightron_core.checkpoint.state import held_state, layout_of
 from lightron_core.checkpoint.storage import Piece
 from lightron_core.checkpoint.tensor_files import TypedTensor, write_safetensors
+from lightron_core.checkpoint.weights import describe_codecs
 from lightron_core.config.schema import Config
 from lightron_core.engine.mesh import NEVER
 from lightron_core.engine.trainer import Trainer
@@ -98,6 +99,7 @@ class Saver:
             "permanent": bool(
                 options.keep_every and step % (options.keep_every * options.interval) == 0
             ),
+            "codecs": describe_codecs(self._trainer.ctx.ledger),
             **about,
         }
         records = self._folder.records() if self._rank == 0 else {}
@@ -264,7 +266,7 @@ class Saver:
             files |= {name: listed[name] for name in shared}
         files = {name: facts for each in (*written, files) for name, facts in each.items()}
         manifest = {
-            "format": FORMAT if "frozen" in progress else 1,  # so that earlier releases read it
+            "format": least_format(progress),
             "lightron": __version__,
             **progress,
             "layout": layout_of(self._trainer),

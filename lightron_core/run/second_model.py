@@ -112,7 +112,9 @@ def attach_second(
     second = trainer
     if source:
         kept = trainer.stack.choices(
-            lambda plugin: wanted.name is None or not changes_model(plugin)
+            lambda plugin: (
+                wanted.name is None or plugin.changes_teacher or not changes_model(plugin)
+            )
         )
         config = ctx.config.changed(plugins=kept)
         stack = Stack(config.plugins, *stand_ins)

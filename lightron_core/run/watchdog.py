@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from types import FrameType
@@ -44,6 +44,7 @@ class Watchdog:
         self._is_guest = self._is_patient = False
         self.timeout = 600.0
         """Seconds that a rank may wait in vain."""
+        self.memory_advice: Callable[[], str] = lambda: "Lower training.micro_batch_size"
         self._ended = threading.Event()
         self.stopping = False
         self._thread = threading.Thread(target=self._watch, name="lightron-watchdog", daemon=True)
@@ -107,8 +108,8 @@ class Watchdog:
         if isinstance(error, MemoryError) or any(w in str(error) for w in _OUT_OF_MEMORY):
             self._leave(
                 2,
-                f"rank {self._rank} ran out of memory ({first_line(error)}). Lower "
-                "training.micro_batch_size, or ask `lightron plan --search` for a stack that fits.",
+                f"rank {self._rank} ran out of memory ({first_line(error)}). "
+                f"{self.memory_advice()}, or ask `lightron plan --search` for a stack that fits.",
             )
         if any(words in str(error) for words in _LOST_CONTACT):
             time.sleep(_TICK)  # the rank that went may still be telling why

@@ -38,7 +38,7 @@ def in_working_order(choices: Sequence[Any]) -> list[Any]:
 def _bundled() -> Iterator[Any]:
     for name, plugin in PLUGINS.bundled().items():
         sized = {"size": 2} if "size" in plugin.options_model.model_fields else {}
-        if not plugin.inexact:
+        if not plugin.inexact and plugin.test_options is not None:
             yield {name: sized | dict(plugin.test_options)}
 
 

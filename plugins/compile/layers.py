@@ -68,7 +68,7 @@ def compile_at_first_call(plugin: Plugin, layer: Layer, backend: str) -> None:
 def _graph_inputs(module: Linear, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor] | None:
     """The weight, its copy in `dtype`, and a carrier of what adds its gradient."""
     weight = module.weight
-    if module.matmul is not torch.matmul or not bypasses_autograd(weight):
+    if module.decoders or module.matmul is not torch.matmul or not bypasses_autograd(weight):
         return None
     add = partial(add_weight_gradient, weight, module.backlog, torch.matmul)
     return weight, rounded(weight, dtype).detach(), carrying(add)

@@ -9,14 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
 
-from lightron_core.api.family import Decoder, Family, Layer, Naming, Spec, Unsupported
-from lightron_plugins.families.llama import Llama
-from lightron_plugins.families.ministral import Ministral3
+from lightron_core.api.family import Decoder, Family, Naming, Spec
 from lightron_plugins.families.pictures.decoder import SeeingDecoder
 from lightron_plugins.families.pictures.processor import ImageProcessor
-from lightron_plugins.families.pictures.processors import Idefics3Processor, PixtralProcessor
 
 SMALL_TOWER = {
     "hidden_size": 16,

@@ -93,7 +93,7 @@ class FullySharded(Plugin):
         self._ctx, self._root = ctx, model
         self._is_broken = self._stays_whole = False
         self._meshes: dict[Group, DeviceMesh] = {}
-        if self.options.cpu_offload:
+        if self.options.cpu_offload or ctx.stack.offloads_optimizer:
             seams.offloads_state.replace(ctx, True, by=self)
         parameters = [entry for entry in ctx.ledger if isinstance(entry.parameter, nn.Parameter)]
         self._groups = {entry: self._record_shard(entry) for entry in parameters}
@@ -189,7 +189,7 @@ class FullySharded(Plugin):
         # A weight that blocks share is left for the root.
         others: set[Any] = {entry.parameter for entry in self._unsharded}
         master_dtype = at_least_fp32(ctx.dtype)
-        offload = CPUOffloadPolicy(on_gpu) if self.options.cpu_offload else OffloadPolicy()
+        offload = CPUOffloadPolicy(on_gpu) if ctx.offloads_state else OffloadPolicy()
         stays = self._units[module].stays_after_forward
         fully_shard(
             module,

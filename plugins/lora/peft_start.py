@@ -107,6 +107,8 @@ def _first_values(plugin: Plugin, file: Path, entry: Entry, keys: list[str], box
             f"start: {keys[0]} and {keys[1]} differ, and this model ties them. Merge the adapter "
             "with peft, and give the result as model.name."
         )
+    if entry.codec:
+        raise plugin.error(f"start: it has {keys[0]}. Add {entry.name} to `full`.")
     if entry.trainable or not isinstance(entry.parameter, torch.nn.Parameter):
         return first
     # peft also stores some tensors as the base has them, such as an adapted head's.

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from lightron_core.api import Options
 from lightron_core.api.family import Decoder, Model, Tower
-from lightron_core.api.parallel import Plugin, Summary, hookimpl, seams
+from lightron_core.api.parallel import Context, Plugin, Summary, Trait, hookimpl, seams
 
 
 class RecomputeOptions(Options):
@@ -29,7 +29,12 @@ class Recompute(Plugin):
 
     options_model = RecomputeOptions
     options: RecomputeOptions
+    does = (Trait.RECOMPUTES,)
     handles_shared_prompts = True
+
+    @classmethod
+    def memory_advice(cls, ctx: Context) -> tuple[int, str]:
+        return 1, "Add `recompute` to plugins"
 
     def summarise_set_up(self) -> Summary:
         # A forward pass is a third of the work, and the MLP about two thirds of that.

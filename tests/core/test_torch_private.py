@@ -38,7 +38,7 @@ def test_no_other_file_imports_a_private_name():
 
 
 @pytest.mark.parametrize(
-    "plugin", ["fp8", "kernels", "fsdp2", "compile", "families", "commands.plan"]
+    "plugin", ["fp8", "kernels", "fsdp2", "compile", "families", "commands.plan", "quantize"]
 )
 def test_each_plugins_names_exist(plugin):
     module = importlib.import_module(f"lightron_plugins.{plugin}.torch_private")

@@ -25,7 +25,11 @@ from lightron_core.api.tools import (
     reading_checkpoint,
     write_safetensors,
 )
-from lightron_plugins.commands.export.adapters import check_that_peft_has_all, unlike_its_base
+from lightron_plugins.commands.export.adapters import (
+    bitsandbytes_settings,
+    check_that_peft_has_all,
+    unlike_its_base,
+)
 from lightron_plugins.commands.export.older_readers import for_older_readers
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -66,6 +70,12 @@ def export_run(
             notes.append(
                 f"warning: the adapter needs a base of its own, since {' and '.join(reasons)}. "
                 f"It is in {target / _BASE}."
+            )
+        elif adapter_only and (settings := bitsandbytes_settings(checkpoint)):
+            export.files["quantization_config.json"] = as_json(settings)
+            notes.append(
+                "The adapter was trained on a four-bit base. To have the same, load "
+                f"{export.base_model} with the BitsAndBytesConfig in quantization_config.json."
             )
         if adapter_only:
             check_that_peft_has_all(checkpoint)

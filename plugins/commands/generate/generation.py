@@ -10,6 +10,7 @@ from lightron_core.api import LightronError, as_path
 from lightron_core.api.parallel import Plugin, hookimpl
 from lightron_core.api.tools import (
     ModelOptions,
+    Stack,
     World,
     checkpoint_in,
     default_ranks,
@@ -45,7 +46,11 @@ def config_for(
         stored = checkpoint.manifest["config"]
         model["router_bias_rate"] = stored["model"].get("router_bias_rate", 0.0)
         dataset["chat_template_kwargs"] = stored["dataset"].get("chat_template_kwargs", {})
-        own_plugins = [choice.model_dump() for choice in plugins_of(checkpoint, trusted)]
+        # A plugin that may have served the teacher alone is needed only if it has left codes.
+        is_encoded = bool(checkpoint.manifest["codecs"])
+        theirs = Stack(plugins_of(checkpoint, trusted))
+        own_plugins = theirs.choices(lambda plugin: is_encoded or not plugin.changes_teacher)
+        model["frozen"] = stored["model"]["frozen"] if is_encoded else []
         has_tower |= checkpoint.manifest["has_tower"]
     model["tower"] = has_tower
     plugins = [*own_plugins, f"{__name__}:{FrozenMatrices.__name__}", *stack]

@@ -123,7 +123,7 @@ class Trajectory:
         self._observe = observe
         trainer.stack.listen(self)
         for entry in trainer.ctx.ledger.held():
-            observe(numbers[entry], FIRST_WEIGHTS, entry, entry.tensor)
+            observe(numbers[entry], FIRST_WEIGHTS, entry, entry.values())
         for number in range(1, STEPS + 1):
             size = self._config.training.global_batch_size
             step, totals = trainer.train_step(number, self.rows(number), size)
@@ -137,7 +137,7 @@ class Trajectory:
             observe(start + band - 1, f"gradient norm of step {number}", None, norm)
         start = (STEPS + 1) * band
         for entry in trainer.ctx.ledger.held():
-            observe(start + numbers[entry], LAST_WEIGHTS, entry, entry.tensor)
+            observe(start + numbers[entry], LAST_WEIGHTS, entry, entry.values())
         _, totals = trainer.evaluate(STEPS + 1, self.rows(STEPS + 1))
         observe(start + band, "loss of an evaluation", None, scalar(totals.loss))
         if self._answers:  # a stack's sampler is held to one process's training pass
