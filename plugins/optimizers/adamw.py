@@ -25,13 +25,14 @@ class AdamW(Optimizer):
                 alike[update.learning_rate, update.weight_decay].append(update)
         training = ctx.config.training
         for (rate, decay), group in alike.items():
+            first, second = self.state_names(group[0].entry)
             # The kernel adds one to each tensor's count of updates.
             counts = torch.full([len(group)], count - 1.0, device=group[0].weight.device)
             adamw(
                 [each.weight for each in group],
                 [each.gradient for each in group],
-                [each.state["exp_avg"] for each in group],
-                [each.state["exp_avg_sq"] for each in group],
+                [each.state[first] for each in group],
+                [each.state[second] for each in group],
                 [],
                 list(counts),
                 fused=True,
