@@ -1,0 +1,20 @@
+# The optimizer and the layers' inputs stay in host memory. Only a GPU gains by it.
+output_dir: runs/offload
+plugins:
+  - recompute
+  - offload
+model:
+  config:
+    model_type: llama
+    hidden_size: 96
+    intermediate_size: 128
+    num_hidden_layers: 4
+    num_attention_heads: 6
+    num_key_value_heads: 3
+dataset:
+  name: builtin:python
+training:
+  seq_length: 128
+  global_batch_size: 8
+  total_steps: 50
+  learning_rate: 3e-3
