@@ -13,7 +13,7 @@ class Plan(Command):
     def run(
         self,
         path: ConfigPath,
-        ranks: Annotated[int, typer.Option(min=1, max=1 << 20, help="The ranks to plan for.")],
+        ranks: Annotated[int, typer.Option(min=1, max=1 << 20, help="The ranks to plan for.")] = 1,
         overrides: Overrides = None,
         memory: Annotated[str | None, typer.Option(help="Of one device, as in 80GiB.")] = None,
         machine: Annotated[str, typer.Option(help="A preset's name, or a YAML file.")] = "h100",

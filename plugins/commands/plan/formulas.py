@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lightron_core.api.family import Spec
 from lightron_core.api.tools import TrainingOptions
 from lightron_plugins.commands.plan.machines import Machine
-from lightron_plugins.commands.plan.timing import Transfer, step_timing
+from lightron_plugins.commands.plan.timing import HOST, Transfer, step_timing
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Candidate:
     copies: int
     micro_batch_size: int
     recompute: bool
+    offload: bool = False
 
     def uses_ring(self, spec: Spec) -> bool:
         return spec.kv_heads % (self.tp * self.cp) != 0
@@ -34,8 +35,10 @@ class Candidate:
             plugins["fsdp2"] = {"size": self.shards}
         if self.copies > 1:
             plugins["ddp"] = {"size": self.copies}
-        stack = [{name: options} for name, options in plugins.items()]
-        return ["recompute", *stack] if self.recompute else stack
+        stack: list[Any] = [{name: options} for name, options in plugins.items()]
+        if self.recompute:
+            stack.insert(0, "recompute")
+        return [*stack, "offload"] if self.offload else stack
 
 
 class ModelSizes(NamedTuple):
@@ -49,6 +52,10 @@ class ModelSizes(NamedTuple):
     """The bytes of one number among the activations."""
     trained: float
     """The share of the weights that learn."""
+    frozen_in_layers: float
+    """The bytes of an average frozen weight there."""
+    moments: float
+    """The bytes that the optimizer keeps for a trained weight."""
 
 
 class Estimate:
@@ -77,14 +84,31 @@ class Estimate:
         self._sharers = stack.shards * stack.cp
         expert_sharers = self._sharers // math.gcd(self._sharers, stack.ep)
         self._own_weights = dense / self._sharers + experts / expert_sharers
+        self._own_tables = tables * self._table / self._sharers
         self._others_weights = dense + experts - self._own_weights
 
     def memory(self) -> float:
-        trained = self._model.trained
-        # A trained weight has four numbers in fp32: itself, its gradient and two moments.
-        state = (16 * trained + max(2, self._model.width) * (1 - trained)) * self._own_weights
+        model, trained, own = self._model, self._model.trained, self._own_weights
+        frozen = model.frozen_in_layers * (own - self._own_tables) + model.width * self._own_tables
+        per_trained = 8 + model.moments  # itself and its gradient are in fp32
+        if self._stack.offload and self._sharers > 1:
+            frozen = per_trained = 0
+        elif self._stack.offload:
+            per_trained = model.width + (4 if self._micro_batches > 1 else 0)
+        state = per_trained * trained * own + frozen * (1 - trained)
         gathered = (2 + 8 * trained) * self._table + (4 + 4 * trained) * self._layer_weights
+        if self._sharers == 1:  # only a layer's gradients, or its matrices dequantised
+            gathered = 4 * trained * self._table + model.width * self._layer_weights
         return state + gathered + self._activations()
+
+    def on_host(self) -> float:
+        if not self._stack.offload:
+            return 0
+        model = self._model
+        frozen = model.frozen_in_layers * (1 - model.trained) if self._sharers > 1 else 0
+        state = ((8 + model.moments) * model.trained + frozen) * self._own_weights
+        passes = self._layers * min(self._micro_batches, self._stack.pp)
+        return state + passes * self._saved_by_a_layer()[0]
 
     def seconds(self) -> float:
         stack, head = self._stack, self._model.spec.head_flops
@@ -92,17 +116,31 @@ class Estimate:
         flops = (layers + head) * self._step_tokens / (stack.tp * stack.cp * stack.pp)
         idle = (stack.pp - 1) / (self._micro_batches + stack.pp - 1)
         transfers = [*self._activation_transfers(), *self._state_transfers()]
+        if stack.offload:
+            transfers.append(Transfer(self._offloaded(), False, HOST))
         return step_timing(flops, idle, transfers, self._machine).seconds
 
     def _activations(self) -> float:
+        kept, layer = self._saved_by_a_layer()
+        held = self._layers * min(self._micro_batches, self._stack.pp)
+        held = min(held, 2) if self._stack.offload else held
+        return held * kept + (layer if self._stack.recompute else 0)
+
+    def _offloaded(self) -> float:
+        """The bytes that go to the host or come back in a step."""
+        activations = 2 * self._saved_by_a_layer()[0] * self._layers * self._micro_batches
+        streamed = 2 * self._model.width * self._micro_batches if self._sharers > 1 else 0
+        return activations + (8 * self._model.trained + streamed) * self._own_weights
+
+    def _saved_by_a_layer(self) -> tuple[float, float]:
+        """The bytes that it keeps of a micro-batch, and those that it would without `recompute`."""
         stack, spec, sparse = self._stack, self._model.spec, self._sparse_share
         ffn = sparse * spec.expert_ffn * spec.top_k + (1 - sparse) * spec.ffn
         # For each token, a layer keeps both gathered inputs whole, and its share of all else.
         whole = 2 * spec.hidden * (1 + sparse * spec.top_k)
         layer = whole + (2 * spec.hidden + self._attention_width + 4 * ffn) / stack.tp
-        held = self._layers * min(self._micro_batches, stack.pp)
-        numbers = held * spec.hidden / stack.tp + layer if stack.recompute else held * layer
-        return numbers * self._pass_tokens * self._model.width
+        size = self._pass_tokens * self._model.width
+        return (spec.hidden / stack.tp if stack.recompute else layer) * size, layer * size
 
     def _activation_transfers(self) -> list[Transfer]:
         stack, spec = self._stack, self._model.spec

@@ -27,6 +27,10 @@ class Machine(Options):
     """The link between devices of one machine."""
     outer_gb_per_s: PositiveFloat
     """The link to other machines."""
+    host_gib: PositiveFloat = 1024
+    """The machine's own memory, for offloading."""
+    host_gb_per_s: PositiveFloat = 25
+    """The link to host memory, for offloading. The default is PCIe 4 with 16 lanes."""
 
     @property
     def memory(self) -> int:
@@ -40,13 +44,13 @@ class Machine(Options):
         return (self.outer_gb_per_s if crosses_machines else self.inner_gb_per_s) * 1e9
 
 
-def _preset(card: str, memory_gib: float, inner: float, outer: float, devices: int = 8) -> Machine:
+def _preset(card: str, memory_gib: float, inner: float, outer: float, **others: int) -> Machine:
     return Machine(
-        devices=devices,
         memory_gib=memory_gib,
         tflops=GPU_TFLOPS[card],
         inner_gb_per_s=inner,
         outer_gb_per_s=outer,
+        **others,
     )
 
 
@@ -57,7 +61,7 @@ PRESETS = {
     "h100-ethernet": _preset("H100", memory_gib=80, inner=450, outer=3),
     "h200": _preset("H200", memory_gib=131, inner=450, outer=50),
     "b200": _preset("B200", memory_gib=167, inner=900, outer=50),
-    "rtx4090": _preset("RTX 4090", memory_gib=24, inner=25, outer=1, devices=4),
+    "rtx4090": _preset("RTX 4090", memory_gib=24, inner=25, outer=1, devices=4, host_gib=64),
 }
 
 

@@ -1,7 +1,7 @@
 """Fake tensors that are counted."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,26 +20,49 @@ from lightron_plugins.commands.plan.torch_private import (
 class Meter(FakeMode):
     """Fake tensors, with a count of the bytes that are alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_copy: Callable[[int], None] = lambda size: None) -> None:
+        """`on_copy` is told the bytes of each copy between the host and the device."""
         super().__init__(allow_non_fake_inputs=True)
         self.live = self.peak = 0
         self._sizes: dict[int, int] = {}
         self._depth = 0
+        self._on_host: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.host_live = self.host_peak = 0
+        """Of pinned tensors, and those that are made from them alone."""
+        self._on_copy = on_copy
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _is_for_the_host(func, args):
             with real_tensors():
                 return func(*args, **kwargs or {})
+        kwargs = dict(kwargs or {})
+        is_on_host = bool(kwargs.get("pin_memory"))
+        if is_on_host:
+            kwargs["pin_memory"] = False
+        elif self._on_host and not self._depth:
+            sides = {x.untyped_storage() in self._on_host for x in args if is_fake_on_a_device(x)}
+            is_on_host = sides == {True}
+            if func is torch.ops.aten.copy_.default and len(sides) == 2:
+                self._on_copy(max(x.numel() * x.itemsize for x in args[:2]))
         self._depth += 1  # what a decomposition makes on the way, a real kernel does not
         try:
-            result = super().dispatch(func, types, args, kwargs or {})
+            result = super().dispatch(func, types, args, kwargs)
         finally:
             self._depth -= 1
         if not self._depth:
             for leaf in [result] if isinstance(result, Tensor) else leaves_of(result):
-                if is_fake_on_a_device(leaf):
-                    self.count(leaf.untyped_storage())
+                if is_fake_on_a_device(leaf) and leaf.untyped_storage() not in self._on_host:
+                    (self._count_on_host if is_on_host else self.count)(leaf.untyped_storage())
         return result
+
+    def _count_on_host(self, storage: torch.UntypedStorage) -> None:
+        def forget(size: int) -> None:
+            self.host_live -= size
+
+        self._on_host.add(storage)
+        weakref.finalize(storage, forget, storage.nbytes()).atexit = False
+        self.host_live += storage.nbytes()
+        self.host_peak = max(self.host_peak, self.host_live)
 
     def count(self, storage: torch.UntypedStorage) -> None:
         key = id(storage)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightron_core import Config
-from lightron_core.api import LightronError
+from lightron_core.api import LightronError, size_in_words
 from lightron_core.api.family import Decoder
 from lightron_core.api.parallel import Mesh
 from lightron_core.api.sampling import rollouts_of
@@ -134,6 +134,12 @@ def make_plan(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
     folded = {name: [a for a in axes if a.size > 1] for name, axes in ctx.mesh.folded.items()}
     spans = {name: [axis] for name, axis in ctx.mesh.axes.items()} | folded
     peak = max(stage.peak for stage in stages)
+    on_host = max(stage.on_host for stage in stages) * min(ranks, machine.devices)
+    if on_host > machine.host_gib * 2**30:
+        warnings.append(
+            f"offloading takes {size_in_words(on_host)} of a machine's own memory, and --machine "
+            f"gives it {machine.host_gib:,g} GiB"
+        )
     sampling = {}
     if rollouts:
         sampling = {"sampling": plan_sampling(config, answers, source, firsts, ranks)}

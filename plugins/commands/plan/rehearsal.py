@@ -26,6 +26,7 @@ from lightron_core.api.tools import (
 )
 from lightron_plugins.commands.plan.abridged import Abridger, CannotAbridge
 from lightron_plugins.commands.plan.meter import Meter
+from lightron_plugins.commands.plan.timing import HOST
 
 
 class Route(NamedTuple):
@@ -45,7 +46,7 @@ class Usage:
     peak: int
     traffic: Counter[Route]
     on_host: int = 0
-    """The state that a plugin offloads from the device."""
+    """What plugins offload from the device."""
 
 
 class SilentNetwork(Plugin):
@@ -130,7 +131,8 @@ def _rehearse(
     headers: dict[int, Tensor],
     abridged: bool,
 ) -> Usage:
-    network, meter = SilentNetwork(headers), Meter()
+    network = SilentNetwork(headers)
+    meter = Meter(on_copy=lambda size: network.traffic.update({Route(HOST, HOST, (rank,)): size}))
     stand_ins = network, Metered(meter, network.traffic, abridged)
     with pretend_rank(rank, ranks), torch.compiler.set_stance("force_eager"):
         stack = Stack(config.plugins, *stand_ins)
@@ -150,9 +152,13 @@ def _rehearse(
             trainer.sum_totals(step)
     held = [*ledger.held(), *(second.ctx.ledger.held() if second else ())]
     weights, gradients = (_bytes(e.tensor for e in each) for each in (held, ledger.trained()))
-    traffic = network.traffic
-    if trainer.ctx.offloads_state and config.training.device != "cpu":
+    traffic, state = network.traffic, _bytes(moments)
+    if config.training.device == "cpu":
+        return Usage(weights, gradients, state, meter.peak + meter.host_peak, traffic)
+    if trainer.ctx.offloads_state:
         # Gradients go too, but not all may exist at the peak, so they stay counted.
-        state = weights + _bytes(moments)
-        return Usage(0, gradients, 0, meter.peak - state, traffic, on_host=state + gradients)
-    return Usage(weights, gradients, _bytes(moments), meter.peak, traffic)
+        on_host = weights + state + gradients + meter.host_peak
+        return Usage(0, gradients, 0, meter.peak - weights - state, traffic, on_host)
+    if stack.offloads_optimizer:
+        weights, gradients, state = _bytes(e.parameter for e in held), 0, 0
+    return Usage(weights, gradients, state, meter.peak, traffic, meter.host_peak)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from statistics import fmean
 from typing import Any
@@ -14,7 +16,8 @@ from lightron_plugins.commands.plan.formulas import Candidate, Estimate, ModelSi
 from lightron_plugins.commands.plan.machines import Machine
 from lightron_plugins.commands.plan.planner import RESERVE, for_planning, make_plan
 
-_SEARCHED = ("tp", "cp-ulysses", "cp-ring", "ep", "pp", "fsdp2", "ddp", "recompute")
+_SEARCHED = ("tp", "cp-ulysses", "cp-ring", "ep", "pp", "fsdp2", "ddp", "recompute", "offload")
+_SAVERS = {"lora": {"lora": {"targets": "all-linear"}}, "quantize": "quantize"}
 _SHOWN, _REHEARSALS = 10, 4
 
 
@@ -36,26 +39,69 @@ def _candidates(spec: Spec, config: Config, ranks: int, machine: Machine) -> Ite
 
 
 def search(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
-    """The stacks that fit, fastest first, and the plan of the first."""
+    """The stacks that fit, fastest first, and the plan of the first.
+
+    If there is none, `with_changes` has the same for the least change of the result that fits.
+    """
     config = for_planning(config)
+    found = _fastest(config, ranks, machine)
+    for added, changed in () if found["stacks"] else _smaller_problems(config):
+        with suppress(LightronError):  # this model has nothing for such a plugin to work on
+            if (instead := _fastest(changed, ranks, machine))["stacks"]:
+                return found | {"with_changes": instead | {"added": added}}
+    return found
+
+
+def _smaller_problems(config: Config) -> Iterator[tuple[list[str], Config]]:
+    stack = Stack(config.plugins)
+    listed, added = [plugin.name for plugin in stack.plugins], []
+    first, rest = stack.choices(changes_model), stack.choices(lambda p: not changes_model(p))
+    for name, choice in _SAVERS.items():
+        if name not in listed:
+            added, first = [*added, name], [*first, choice]
+            yield added, config.changed(plugins=[*first, *rest], mesh_order=None)
+
+
+def _sizes_of(alone: Any, model: Decoder, length: int) -> ModelSizes:
+    ledger, optimizer = alone.ctx.ledger, alone.trainer.optimizer
+    trained = sum(e.box.numel for e in ledger.trained())
+    moments = sum(
+        e.box.numel * d.itemsize for e in ledger.trained() for d in optimizer.dtypes(e).values()
+    )
+    frozen = [e for e in ledger.within(*model.blocks().values()) if not e.trainable]
+    frozen_bytes = sum(e.stored_box.numel * e.parameter.element_size() for e in frozen)
+    dense, experts = map(fmean, zip(*model.layer_weights, strict=True))
+    return ModelSizes(
+        *(model.spec, dense, experts, model.flops_per_token(length), alone.ctx.dtype.itemsize),
+        trained=trained / sum(e.box.numel for e in ledger),
+        frozen_in_layers=frozen_bytes / max(1, sum(e.box.numel for e in frozen)),
+        moments=moments / trained,
+    )
+
+
+def _fastest(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
+    """Offloading is left for where nothing else fits: the host's time to update is not known."""
+    found = _ranked(config, ranks, machine, offload=False)
+    if found["stacks"] or config.training.device == "cpu":
+        return found
+    return _ranked(config, ranks, machine, offload=True)
+
+
+def _ranked(config: Config, ranks: int, machine: Machine, offload: bool) -> dict[str, Any]:
     source = resolve_model(config.model)
-    width = {"bf16": 2, "fp64": 8}.get(config.training.precision, 4)
     given = Stack(config.plugins)
     before = given.choices(changes_model)
     after = given.choices(lambda p: p.name not in _SEARCHED and not changes_model(p))
     alone = dry_run(config.changed(plugins=before, mesh_order=None), source, 1)
     if not isinstance(model := alone.model, Decoder):
         raise LightronError("--search knows the families that `lightron plugins` lists, no other.")
-    ledger, spec = alone.ctx.ledger, model.spec
-    trained = sum(e.box.numel for e in ledger.trained()) / sum(e.box.numel for e in ledger)
-    length = config.training.seq_length
-    dense, experts = map(fmean, zip(*model.layer_weights, strict=True))
-    sizes = ModelSizes(spec, dense, experts, model.flops_per_token(length), width, trained)
-    candidates = list(_candidates(spec, config, ranks, machine))
+    spec, sizes = model.spec, _sizes_of(alone, model, config.training.seq_length)
+    candidates = [replace(c, offload=offload) for c in _candidates(spec, config, ranks, machine)]
     fitting = []
     for candidate in candidates:
         estimate = Estimate(candidate, sizes, config.training, machine)
-        if (memory := estimate.memory()) <= machine.memory * (1 - RESERVE):
+        fits_host = estimate.on_host() * min(ranks, machine.devices) <= machine.host_gib * 2**30
+        if fits_host and (memory := estimate.memory()) <= machine.memory * (1 - RESERVE):
             fitting.append((estimate.seconds(), memory, candidate))
     fitting.sort(key=lambda each: each[:2])
 

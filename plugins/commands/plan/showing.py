@@ -26,9 +26,12 @@ def show_search(config: Config, ranks: int, machine: Machine, as_json: bool) -> 
         print(json.dumps(found, indent=2))
         return
     if not found["stacks"]:
-        print(f"No stack was found that fits {size_in_words(machine.memory)} on {ranks} ranks.")
-        print("Try more ranks, or a shorter training.seq_length.")
-        return
+        size = size_in_words(machine.memory)
+        print(f"No stack was found that fits {size} on {counted(ranks, 'rank')}.")
+        if not (found := found.get("with_changes", {})):
+            print("Try more ranks, or a shorter training.seq_length.")
+            return
+        print(f"It fits with {' and '.join(found['added'])}, at the price of another result.\n")
     Console().table(
         f"The fastest of {found['considered']:,} stacks, by estimate",
         ["seconds", "memory", "micro-batch", "stack"],

@@ -8,6 +8,8 @@ from lightron_plugins.commands.plan.machines import Machine
 
 # Measured on a slow link: the share of each kind of traffic that compute does not hide.
 _EXPOSED_STATE, _EXPOSED_ACTIVATIONS = 0.2, 0.5
+HOST = "host"
+"""The axis and the purpose of what is offloaded."""
 
 
 class Transfer(NamedTuple):
@@ -38,7 +40,8 @@ def step_timing(
     by_axis: Counter[str] = Counter()
     state: Counter[str] = Counter()
     for size, crosses, purpose, axis in transfers:
-        seconds: Any = size / machine.bytes_per_second(crosses)
+        rate = machine.host_gb_per_s * 1e9 if purpose == HOST else machine.bytes_per_second(crosses)
+        seconds: Any = size / rate
         by_axis[axis] += seconds
         state[axis] += seconds if purpose in ("gradient", "parameter") else 0
     activations = by_axis.total() - state.total()
