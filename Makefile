@@ -36,10 +36,11 @@ lint: $(DEV)
 docs: $(DEV)
 	$(BIN)/python docs/generate.py
 
-bench: $(INSTALLED)
+bench: $(DEV)
 	$(BIN)/python benchmarks/race.py
 	$(BIN)/python benchmarks/rl.py
 	$(BIN)/python benchmarks/vision.py
+	$(BIN)/python benchmarks/qlora.py
 	$(BIN)/python benchmarks/slow_link.py
 
 gpu-check: $(DEV)
@@ -63,6 +64,10 @@ $(CUDA_VENV)/.installed:
 	python3.12 -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/pip install -q torch==2.11.0 transformers==5.17.0
 	touch $@
+
+# The programs that read GGUF exports. Without them those tests skip, except in CI.
+.llama:
+	micromamba create -y -q -p ./.llama -c conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -36,8 +36,6 @@ def unlike_its_base(checkpoint: Checkpoint) -> list[str]:
     keys = [*options.config, *options.config.get("text_config", ())]
     if changed := [key for key in keys if not _ONLY_FOR_TRAINING.search(key)]:
         reasons.append(f"model.config sets {', '.join(changed)}")
-    if manifest["is_base_rounded"] and not bitsandbytes_settings(checkpoint):
-        reasons.append("bitsandbytes cannot quantise it as the run did")
     return reasons
 
 

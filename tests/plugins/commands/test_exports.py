@@ -26,7 +26,7 @@ from lightron_core.testing import (
     run_ranks,
     train,
 )
-from lightron_plugins.commands.export import exporting as export
+from lightron_plugins.commands.export import transformers_files
 from lightron_plugins.commands.export.exporting import export_run
 
 
@@ -73,7 +73,7 @@ def test_adapters_are_not_taken_over_at_another_scale(tmp_path):
 def test_export_shards_converts_and_overwrites_nothing(tmp_path, monkeypatch):
     save_reference(values_of("qwen3 yarn"), tmp_path / "start")
     train(config := config_for(tmp_path))
-    monkeypatch.setattr(export, "_SHARD_BYTES", 8000)
+    monkeypatch.setattr(transformers_files, "_SHARD_BYTES", 8000)
     export_run(config.output_dir, tmp_path / "out", "bfloat16")
     assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 2
     expected = stored(config.output_dir)["weights/lm_head.weight"].bfloat16().float()

@@ -199,3 +199,27 @@ def test_it_predicts_torchtitans_published_speed(text, published):
     plan = make_plan(config.changed(plugins=stack(text)), 8, H100)
     print(text, plan["estimated_tokens_per_second"] / 8)
     assert plan["estimated_tokens_per_second"] / 8 == pytest.approx(published, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("memory", "host_gib", "expected"),
+    quick_only(
+        [
+            ("2GiB", 64, []),
+            ("800MiB", 64, ["offload"]),
+            ("800MiB", 0.5, ["lora"]),
+            ("120MiB", 0.5, ["lora", "quantize"]),
+        ],
+        3,
+    ),
+)
+def test_the_search_takes_the_least_that_makes_a_run_fit(tmp_path, memory, host_gib, expected):
+    sizes = {"hidden_size": 768, "intermediate_size": 4096, "num_hidden_layers": 8}
+    training = {"precision": "bf16", "device": "auto", "global_batch_size": 1}
+    config = tiny_config(tmp_path, [], "llama", model_config=sizes, training=training)
+    machine = load_machine("rtx4090", memory).model_copy(update={"host_gib": host_gib})
+    found = search(config, 1, machine)
+    assert bool(found["stacks"]) == ("lora" not in expected)
+    found = found.get("with_changes", found)
+    plugins = config.changed(plugins=found["stacks"][0]["plugins"]).plugins
+    assert [choice.name for choice in plugins] == expected and found["plan"]["fits"]
