@@ -100,10 +100,11 @@ def test_an_object_store_holds_it_once_and_a_download_or_branch_is_whole(tmp_pat
         torch.testing.assert_close(found, stored(local.output_dir), rtol=0, atol=1e-10)
 
 
-def test_a_run_of_format_2_still_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("number", "plugins"), [(2, "[lora]"), (3, "[lora, quantize]")])
+def test_a_run_of_an_earlier_format_still_resumes(tmp_path, monkeypatch, number, plugins):
     """The folder was written by the release that began the format. It must never be made again."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/format_2", tmp_path / "copy"))
-    train(config := load_config("config.yaml", ["plugins=[lora]", "training.total_steps=4"]))
+    monkeypatch.chdir(shutil.copytree(ROOT / f"tests/released/format_{number}", tmp_path / "copy"))
+    train(config := load_config("config.yaml", [f"plugins={plugins}", "training.total_steps=4"]))
     expected = json.loads((tmp_path / "copy/losses.json").read_text())
     assert losses(config) == pytest.approx(expected, rel=1e-6)
     assert (export(config.output_dir, tmp_path / "out") / "model.safetensors").exists()
