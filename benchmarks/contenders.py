@@ -77,7 +77,7 @@ def _with_adapters(model: Any, work: Workload) -> Any:
     """In bf16 the frozen weights are loaded in bf16, and peft keeps the adapters in fp32."""
     import peft
 
-    base = model if work.precision == "fp32" else model.bfloat16()
+    base = model if work.precision == "fp32" or work.is_quantised else model.bfloat16()
     options = peft.LoraConfig(r=work.lora_rank, lora_alpha=16, target_modules=PROJECTIONS)
     return peft.get_peft_model(base, options)
 
@@ -92,7 +92,15 @@ def peer(work: Workload, kind: str, compiled: bool, weights: str) -> Step:
     config = transformers.AutoConfig.for_model(**work.model)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
-    if weights:
+    if work.is_quantised:
+        how = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.bfloat16}
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            weights,
+            dtype=torch.bfloat16,
+            device_map=work.device,
+            quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True, **how),
+        ).train()
+    elif weights:
         model = transformers.AutoModelForCausalLM.from_pretrained(weights).train()
     else:
         with torch.device(work.device):

@@ -42,6 +42,8 @@ BARS = [
     Bar("fp8's speed over bf16's", "8B-wide", "tokens/s", "`[compile, fp8]", "`[compile]", 1.15),
     Bar("LoRA's speed over peft's", "1B-lora", "tokens/s", "`", "transformers", 1.5),
     Bar("LoRA's memory over peft's, at most", "1B-lora", "bytes", "`", "transformers", 0.6),
+    Bar("QLoRA's speed over peft's", "1B-qlora", "tokens/s", "`", "transformers", 1.5),
+    Bar("QLoRA's memory over peft's, at most", "1B-qlora", "bytes", "`", "transformers", 0.7),
 ]
 
 
@@ -63,6 +65,7 @@ def parts(folder: Path, rehearses: bool) -> dict[str, Part]:
         "profile": Part(150, ["benchmarks/profile_step.py", work, "compile", "--trace", trace]),
         "stacks": Part(180, tests("-k", "stacks")),
         "lora": Part(300, race("gpu-lora")),
+        "qlora": Part(300, race("gpu-qlora")),
         "fp8": Part(200, race("gpu-fp8")),
         "experts": Part(300, race("gpu-experts")),
     }

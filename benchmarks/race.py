@@ -62,6 +62,7 @@ RACES = {
     "auto": Race("L-auto", ["fsdp2"], ["fsdp2"]),
     "gpu": Race("1B", ["across", "alone"], ["compile", ""]),
     "gpu-lora": Race("1B-lora", ["across"], ["lora, compile", "lora"]),
+    "gpu-qlora": Race("1B-qlora", ["across"], ["lora, quantize, compile", "lora, quantize"]),
     "gpu-experts": Race("Mixture", ["across"], ["compile", "compile, fp8"]),
     "gpu-fp8": Race("8B-wide", [], ["compile", "compile, fp8"]),
 }
@@ -111,11 +112,13 @@ def _entries(race: Race, compiled_peers: bool, folder: Path) -> tuple[dict, dict
     peers = {
         PEER_NAMES[kind]
         + (" + peft" if work.lora_rank else "")
+        + (" + bitsandbytes" if work.is_quantised else "")
         + (", compiled" if mode == "compiled" else ""): [kind, mode, weights]
         for kind in race.peers
         for mode in modes
         if mode == "eager" or kind not in EAGER_ONLY
         if kind != "deepspeed" or importlib.util.find_spec("deepspeed")
+        if not work.is_quantised or importlib.util.find_spec("bitsandbytes")
     }
     ours = {}
     for number, plugins in enumerate(race.stacks):

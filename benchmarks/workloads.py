@@ -33,6 +33,8 @@ class Workload:
     """Under any other, the peer runs under bf16 autocast."""
     lora_rank: int = 0
     """With one, adapters are trained on all seven projections."""
+    is_quantised: bool = False
+    """The peer's base is then in bitsandbytes' NF4."""
 
     def document_lengths(self) -> list[list[int]]:
         """For each row. Real ones are log-normal around 600 tokens, and cut at the row's end."""
@@ -66,7 +68,7 @@ class Workload:
 
     def save_weights(self, folder: Path) -> str:
         """A folder with random weights for all contenders, or "" if each makes its own."""
-        if self.device != "cpu":
+        if self.device != "cpu" and not self.is_quantised:
             return ""
         torch.manual_seed(0)
         transformers.logging.disable_progress_bar()
@@ -164,6 +166,7 @@ WORKLOADS = {
     "L-auto": replace(L, precision="auto"),
     "1B": _1B,
     "1B-lora": replace(_1B, lora_rank=16),
+    "1B-qlora": replace(_1B, lora_rank=16, is_quantised=True),
     "Mixture": replace(_1B, model=llama(32000, 2048, 2048, 8, 32, 8, tied=False) | _EXPERTS),
     "8B-wide": Workload(llama(32000, 4096, 14336, 4, 32, 8, tied=False), 8, 2, 4096, **_ON_GPU),
 }

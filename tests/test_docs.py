@@ -6,6 +6,7 @@ import runpy
 import shlex
 import shutil
 import signal
+import subprocess
 import textwrap
 from pathlib import Path
 
@@ -18,11 +19,13 @@ from helpers import (
     losses,
     metrics,
     quick_only,
+    run,
     started,
     wait_for,
     write_config,
     write_jsonl,
 )
+from llama_cpp import program
 from torch.distributed.run import parse_args
 from typer.main import get_command
 
@@ -87,8 +90,8 @@ def test_commands_in_sh_blocks_run(page, lightron, tmp_path):
 
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if commands(page, "bash")))
 def test_commands_that_need_a_network_or_a_cluster_parse(page):
-    for program, *words in commands(page, "bash"):
-        if program == "torchrun":
+    for name, *words in commands(page, "bash"):
+        if name == "torchrun":
             assert parse_args(words).training_script == "lightron_core"
         else:
             get_command(cli.app).get_command(None, words[0]).make_context("lightron", words[1:])
@@ -211,6 +214,30 @@ def test_the_readmes_fine_tune_learns_tool_calls_with_the_bundled_template(
     )
     learned = '<tool_call>{"name": "tide", "arguments": {"port": "Oslo"}}</tool_call><|im_end|>'
     assert f"«{learned}»" in shown
+
+
+def test_the_readmes_fine_tune_goes_through_qlora_to_llama_cpp(tmp_path, hub_model):
+    hub_model("HuggingFaceTB/SmolLM2-135M-Instruct", weights=True)
+    folders = Path(LIGHTRON).parent, Path(program("llama-completion")).parent, os.environ["PATH"]
+    (tmp_path / "chat.yaml").write_text(blocks("README.md", "yaml")[0])
+    turns = [{"role": "user", "content": "Who are you?"}, {"role": "assistant", "content": "Pip."}]
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": turns}] * 2)
+    how = {"cwd": tmp_path, "env": os.environ | {"PATH": ":".join(map(str, folders))}}
+    printed = {}
+    for line in blocks("README.md", "bash")[1].splitlines():
+        done = run("bash", "-c", line, stdin=subprocess.DEVNULL, **how)
+        assert done.returncode == 0, done.stderr
+        printed[line.split()[1]] = done.stdout
+    assert "as nf4" in printed["train"]
+    assert "Paris" in printed["generate"] and printed["generate"].strip() in printed["-m"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "ranks", "memory"), [("8b", 1, "12GB"), ("70b", 2, "24GiB")])
+def test_the_recipes_for_small_hardware_fit(name, ranks, memory):
+    config = load_config(ROOT / f"configs/small-hardware/llama-{name}.yaml")
+    plan = make_plan(config, ranks, load_machine("rtx4090", memory))
+    assert plan["fits"] and plan["peak_memory"] > plan["parameters"] / 2 / ranks
 
 
 @pytest.mark.slow

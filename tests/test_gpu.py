@@ -22,7 +22,9 @@ from lightron_core.testing import (
 )
 from lightron_plugins.families.delta_rule import DELTA_RULE
 from lightron_plugins.fp8 import GROUPED_PRODUCT, PRODUCT
+from lightron_plugins.optimizers.adamw_8bit import AdamW8Bit
 from lightron_plugins.optimizers.adamw_bf16 import STEP
+from lightron_plugins.quantize.kernels import DEQUANTISE
 
 pytestmark = pytest.mark.gpu
 ALIGNED = {"hidden_size": 96, "head_dim": 32, "intermediate_size": 64, "initializer_range": 0.05}
@@ -36,7 +38,10 @@ def config_for(folder, text, family="mixtral", **training):
 
 @pytest.mark.parametrize(
     "text",
-    ["", "fsdp2 1", "fsdp2: {size: 1, cpu_offload: true}", "compile", "compile, recompute, trace"],
+    [
+        *("", "fsdp2 1", "fsdp2: {size: 1, cpu_offload: true}", "compile"),
+        *("compile, recompute, trace", "offload", "recompute, offload", "fsdp2 1, offload"),
+    ],
 )
 def test_bf16_on_a_gpu_follows_fp32_on_the_cpu(tmp_path, text):
     train(exact := config_for(tmp_path / "a", "", device="cpu", precision="fp32"))
@@ -45,6 +50,16 @@ def test_bf16_on_a_gpu_follows_fp32_on_the_cpu(tmp_path, text):
     assert losses(rough) == pytest.approx(losses(exact), rel=0.01)
     norms = [[line["grad_norm"] for line in metrics(config)] for config in (exact, rough)]
     assert norms[1] == pytest.approx(norms[0], rel=0.05)
+
+
+@pytest.mark.parametrize("text", ["", "compile", "recompute, fsdp2 1", "offload"])
+def test_qlora_on_a_gpu_follows_the_cpu(tmp_path, text):
+    qlora = "lora: {targets: all-linear}, quantize"
+    train(exact := config_for(tmp_path / "a", qlora, device="cpu", precision="fp32"))
+    for steps in (2, 4):
+        how = {"precision": "bf16", "total_steps": steps}
+        train(rough := config_for(tmp_path / "b", f"{qlora}, {text}", **how))
+    assert losses(rough) == pytest.approx(losses(exact), rel=0.01)
 
 
 @pytest.mark.parametrize("text", TWO_RANKS)
@@ -82,7 +97,7 @@ NEEDS = [
     (CAPPED_ATTENTION, 128),
     *((GATING, name) for name in ("silu", "gelu_pytorch_tanh")),
     *((each,) for each in (ROTATION, GROUPED, ACCUMULATION, LOSS, PRODUCT)),
-    *((each,) for each in (EXPERT_SUMS, GROUPED_PRODUCT, STEP)),
+    *((each,) for each in (EXPERT_SUMS, GROUPED_PRODUCT, STEP, AdamW8Bit.step, DEQUANTISE)),
     (DELTA_RULE, 128, 128),
 ]
 
@@ -92,7 +107,7 @@ NEEDS = [
     [
         pytest.param(operation, kernel, variant, id=f"{operation.name} {variant}: {kernel.name}")
         for operation, *variant in NEEDS
-        for kernel in operation.faster
+        for kernel in operation.kernels(torch.bfloat16)
     ],
 )
 def test_each_kernel_of_the_table(operation, kernel, variant):

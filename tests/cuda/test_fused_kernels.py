@@ -11,7 +11,8 @@ from lightron_core import ExpertGroups, fused
 from lightron_core.model import activations, rotary
 from lightron_plugins import fp8
 from lightron_plugins.kernels import inductor
-from lightron_plugins.optimizers import adamw_bf16
+from lightron_plugins.optimizers import adamw_8bit, adamw_bf16
+from lightron_plugins.quantize import kernels as dequantising
 
 pytestmark = pytest.mark.cuda_build
 FP32 = torch.float32
@@ -34,8 +35,8 @@ def sums_inputs(count, width):
     return gpu(count, width, dtype=FP32), gpu(count, width), gpu(count, 1, dtype=torch.long)
 
 
-def adamw_inputs(rows, width):
-    tensors = (gpu(rows, width, dtype=dtype) for dtype in (FP32, FP32, *[torch.bfloat16] * 2))
+def adamw_inputs(rows, width, state=torch.bfloat16):
+    tensors = (gpu(rows, width, dtype=dtype) for dtype in (FP32, FP32, state, state))
     return *tensors, gpu(6, dtype=FP32), gpu(dtype=torch.int32)
 
 
@@ -54,6 +55,7 @@ KERNELS = {
     "fp8 rows": (fp8.quantise, lambda n, w: [gpu(n, w)], 4096),
     "fp8 columns": (fp8.quantise, lambda n, w: [gpu(n // 16 * 16, w).T], 4096),
     "AdamW": (adamw_bf16._step, lambda n, w: adamw_inputs(8 * n, w), 128),
+    "8-bit AdamW": (adamw_8bit._step, lambda n, w: adamw_inputs(8 * n, w, torch.uint8), 128),
 }
 
 
@@ -75,6 +77,16 @@ def test_one_graph_with_vector_loads_serves_any_number_of_tokens(tmp_path, monke
     kernels = h100.ptx_of(source, tmp_path, monkeypatch)
     assert max(map(h100.widest_load, kernels)) >= 8
     assert not any(re.search(r"(div|rem)\.[su]64", ptx) for ptx in kernels)
+
+
+@pytest.mark.parametrize("levels", [16, 255])
+def test_dequantising_is_one_kernel_for_any_number_of_blocks(tmp_path, monkeypatch, levels):
+    def inputs(blocks, width):
+        codes = gpu(64 * blocks, width + 4, dtype=torch.uint8)[:, :width]
+        return codes, gpu(64 * blocks, 1, dtype=FP32), gpu(1, levels, dtype=FP32), torch.bfloat16
+
+    [source] = graphs_after_the_proof(fused(dequantising._look_up), inputs, 32, monkeypatch)
+    assert len(h100.ptx_of(source, tmp_path, monkeypatch)) == 1
 
 
 def test_the_check_catches_code_for_unknown_widths(tmp_path, monkeypatch):

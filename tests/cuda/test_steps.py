@@ -130,6 +130,7 @@ def test_each_family(tmp_path, family):
     [
         ("", 1, set()),
         ("lora: {targets: all-linear}, recompute", 1, set()),
+        ("lora: {targets: all-linear}, quantize, recompute", 1, set()),
         ("fp8", 1, set()),
         ("bf16-gradients, ddp 2", 2, set()),
         ("tp: {size: 2, sequence_parallel: true}", 2, set()),
@@ -144,7 +145,7 @@ def test_each_plugin(tmp_path, text, ranks, reads):
     assert host_reads_in_a_step(config, ranks) == reads
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw-bf16"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw-bf16", "adamw-8bit"])
 @pytest.mark.parametrize("frozen", [[], ["layers"]])
 def test_each_optimizer_also_on_a_rank_without_matrices(tmp_path, optimizer, frozen):
     config = tiny_config(tmp_path, stack("ddp 2"), "llama", optimizer=optimizer)
