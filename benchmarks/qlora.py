@@ -11,6 +11,7 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from statistics import median
 
@@ -30,10 +31,10 @@ _RNG = random.Random(0)
 ROWS = [[_RNG.randrange(49152) for _ in range(256)] for _ in range(2)]
 
 
-def ours(plugins: list[str], folder: str) -> Callable[[], float]:
+def ours(plugins: list[str], folder: str, cleanup: ExitStack) -> Callable[[], float]:
     training = {"seq_length": 256, "micro_batch_size": 2, "precision": "fp32", "device": "cpu"}
     values = {"output_dir": folder, "plugins": plugins, "model": {"name": MODEL}}
-    engine = Engine(parse_config(values | {"training": training})).__enter__()
+    engine = cleanup.enter_context(Engine(parse_config(values | {"training": training})))
 
     def step() -> float:
         loss = engine.forward_backward([{"input_ids": ids} for ids in ROWS])["loss"]
@@ -53,7 +54,7 @@ def theirs() -> Callable[[], float]:
     base = transformers.AutoModelForCausalLM.from_pretrained(
         MODEL, dtype=torch.float32, quantization_config=four_bits, device_map="cpu"
     )
-    base.gradient_checkpointing_enable({"use_reentrant": False})
+    base.activation_checkpointing_enable()
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, lora_alpha=16, target_modules=TARGETS))
     trained = [each for each in model.train().parameters() if each.requires_grad]
     optimizer, ids = torch.optim.AdamW(trained, 3e-4, fused=True), torch.tensor(ROWS)
@@ -71,11 +72,12 @@ def theirs() -> Callable[[], float]:
 
 def serve(name: str, folder: str, pipe: Connection) -> None:
     """Runs a step each time that it is asked."""
-    step = theirs() if name == PEER else ours(STACKS[name], folder)
-    while pipe.recv():
-        started = time.perf_counter()
-        loss = step()
-        pipe.send((time.perf_counter() - started, peak_memory(torch.device("cpu")), loss))
+    with ExitStack() as cleanup:
+        step = theirs() if name == PEER else ours(STACKS[name], folder, cleanup)
+        while pipe.recv():
+            started = time.perf_counter()
+            loss = step()
+            pipe.send((time.perf_counter() - started, peak_memory(torch.device("cpu")), loss))
 
 
 def main() -> None:
@@ -95,6 +97,10 @@ def main() -> None:
         for name in names * (turns + 1):
             pipes[name].send(True)
             figures[name].append(pipes[name].recv())
+        for pipe in pipes.values():
+            pipe.send(False)
+        for process in multiprocessing.active_children():
+            process.join()
     print("| contender | first loss | seconds a step | ratio | peak MiB | ratio |")
     print("| --- " * 6 + "|")
     for name, own in figures.items():

@@ -196,7 +196,7 @@ repository runs only with `model.trust_remote_code: true`. A family [can be adde
   that transformers obeys.
 - An export has the tensor names and shapes of its source. What text does not train, such as a vision
   tower or `mtp.*`, comes out as it went in. It loads in transformers 4.57, if its source did.
-- Block and per-tensor fp8 and MXFP4 are read, rank by rank, into ordinary weights. The export is not
+- [Quantised files](small-hardware.md#models-that-are-published-quantised) are read exactly, rank by rank. The export is not
   quantised.
 - `max_position_embeddings` follows a longer `seq_length` where that changes no result. Otherwise the
   run warns.

@@ -120,7 +120,7 @@ class Illustrator:
             turns[users[0]] = _with_parts(first, [Part(PICTURE * len(listed)), *first.parts])
             given = [None] * len(listed)
         pictures = [each if _is_open(each) else self._read(each, record) for each in given]
-        numbers = [each for each in pictures if _is_open(each)]
+        numbers: list[Any] = [each for each in pictures if _is_open(each)]
         if numbers or [each.digest for each in pictures] != [each.digest for each in listed]:
             _check_counts(len(numbers), len(listed))
         # Parts may number their pictures, in any order.

@@ -28,6 +28,7 @@ from lightron_core.api.parallel import (
     name_matches,
 )
 from lightron_plugins.quantize.formats import FORMATS, NF4
+from lightron_plugins.quantize.heap import HeapTrimmer
 from lightron_plugins.quantize.kernels import DEQUANTISE
 from lightron_plugins.quantize.modules import decode_in, is_matrix
 
@@ -80,9 +81,10 @@ class Quantize(Plugin):
                 "no matrix inside the layers is frozen, so there is none to quantise. List "
                 "`lora` before it, or name some in model.frozen."
             )
+        heap = HeapTrimmer()
         for entry, codec in self._codecs.items():
             entry.encode(codec)
-            decode_in(entry, ctx.dtype, self)
+            decode_in(entry, ctx.dtype, self, heap)
         vars(model)["operations"] = [*getattr(model, "operations", ()), (DEQUANTISE,)]
 
     def summarise_set_up(self) -> Summary:

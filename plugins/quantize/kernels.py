@@ -11,8 +11,7 @@ from lightron_core.api.kernels import Kernel, Operation, fused
 from lightron_core.api.parallel import Codec
 from lightron_plugins.quantize.formats import INT8, NF4
 
-_ANY_DTYPE = torch.bfloat16, torch.float32, torch.float64
-_BLOCKS_AT_ONCE = 4096  # their values stay in a CPU's cache until they are scaled
+_BLOCKS_AT_ONCE = 16384  # their values stay in a CPU's cache until they are scaled
 
 
 def _shape_of_values(codec: Codec, stored: Tensor) -> tuple[int, ...]:
@@ -45,6 +44,10 @@ def _by_table(codec: Codec, stored: Tensor, dtype: torch.dtype) -> Tensor:
     return values
 
 
+def _load_tables(device: torch.device) -> Any:
+    return _by_table if device.type == "cpu" else None
+
+
 @cache
 def _levels_on(codec: Codec, device: torch.device) -> Tensor:
     return torch.tensor(codec.levels, device=device).unsqueeze(0)
@@ -67,22 +70,17 @@ def _load_inductor(device: torch.device) -> Any:
 
 
 def _load_bitsandbytes(device: torch.device) -> Any:
-    from bitsandbytes.functional import dequantize_4bit
+    from bitsandbytes.functional import QuantState, dequantize_4bit
 
-    otherwise = _load_inductor(device)
+    otherwise = _by_table if device.type == "cpu" else _load_inductor(device)
 
     def decode(codec: Codec, stored: Tensor, dtype: torch.dtype) -> Tensor:
         if codec != NF4 or not stored.numel():
             return otherwise(codec, stored, dtype)
         codes, scales = codec.split(stored)
-        values = stored.new_empty(_shape_of_values(codec, stored), dtype=dtype)
-        return dequantize_4bit(  # type: ignore[no-any-return]
-            codes.reshape(-1, 1),
-            absmax=scales.flatten(),
-            out=values,
-            blocksize=codec.block,
-            quant_type="nf4",
-        )
+        shape = torch.Size(_shape_of_values(codec, stored))
+        state = QuantState(scales.flatten(), shape, None, codec.block, "nf4", dtype)
+        return dequantize_4bit(codes.reshape(-1, 1), state)
 
     return decode
 
@@ -93,19 +91,15 @@ def _exercise(decode: Any, random: Any) -> list[Tensor]:
     return [decode(codec, codec.encode(values), values.dtype) for codec in codecs]
 
 
+_for_cpus = partial(Kernel, serves_cpu=True, needs_compiler=False)
 DEQUANTISE = Operation(
     "dequantising",
     Codec.decode,
     [
-        Kernel(
-            "tables",
-            lambda device: _by_table if device.type == "cpu" else None,
-            serves_cpu=True,
-            needs_compiler=False,
-            dtypes=_ANY_DTYPE,
-        ),
-        Kernel("bitsandbytes", _load_bitsandbytes, dtypes=_ANY_DTYPE[:2]),
-        Kernel("Inductor", _load_inductor, dtypes=_ANY_DTYPE[:2]),
+        _for_cpus("bitsandbytes", _load_bitsandbytes, dtypes=(torch.float32,)),
+        _for_cpus("tables", _load_tables, dtypes=(torch.bfloat16, torch.float32, torch.float64)),
+        Kernel("bitsandbytes", _load_bitsandbytes),
+        Kernel("Inductor", _load_inductor, dtypes=(torch.bfloat16, torch.float32)),
     ],
     _exercise,
     tolerance=2**-8,  # bf16's rounding

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightron_core.api.family import Experts, Linear
-from lightron_core.api.parallel import Entry, Plugin, seams
+from lightron_core.api.parallel import Entry, Plugin, has_values, seams
+from lightron_plugins.quantize.heap import HeapTrimmer
 from lightron_plugins.quantize.kernels import DEQUANTISE
 from lightron_plugins.quantize.torch_private import without_function_modes
 
@@ -33,9 +34,9 @@ def is_matrix(entry: Entry) -> bool:
     return has_experts and len(entry.shape) == 3
 
 
-def decode_in(entry: Entry, dtype: torch.dtype, plugin: Plugin) -> None:
+def decode_in(entry: Entry, dtype: torch.dtype, plugin: Plugin, heap: HeapTrimmer) -> None:
     owner, attribute = entry.homes[0]
-    decode = partial(_decode, entry)
+    decode = partial(_decode, entry, heap)
     if isinstance(owner, Linear | Experts):
         seams.decoders.replace(owner, {**owner.decoders, attribute: decode}, by=plugin)
     elif len(entry.shape) == 2:
@@ -47,8 +48,10 @@ def decode_in(entry: Entry, dtype: torch.dtype, plugin: Plugin) -> None:
         seams.forward.wrap(owner, partial(_their_experts, owner, dtype), by=plugin)
 
 
-def _decode(entry: Entry, stored: Tensor, dtype: torch.dtype) -> Tensor:
+def _decode(entry: Entry, heap: HeapTrimmer, stored: Tensor, dtype: torch.dtype) -> Tensor:
     assert entry.codec
+    if stored.is_cpu and has_values(stored):
+        heap.note_matrix()
     stored = stored.detach().to(torch.uint8)  # before 2.13, FSDP2 may gather bytes as floats
     with without_function_modes():
         blocks = DEQUANTISE.on(stored.new_empty(0, dtype=dtype))(entry.codec, stored, dtype)

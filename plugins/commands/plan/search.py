@@ -54,7 +54,7 @@ def search(config: Config, ranks: int, machine: Machine) -> dict[str, Any]:
 
 def _smaller_problems(config: Config) -> Iterator[tuple[list[str], Config]]:
     stack = Stack(config.plugins)
-    listed, added = [plugin.name for plugin in stack.plugins], []
+    listed, added = [plugin.name for plugin in stack.plugins], list[str]()
     first, rest = stack.choices(changes_model), stack.choices(lambda p: not changes_model(p))
     for name, choice in _SAVERS.items():
         if name not in listed:

@@ -91,10 +91,10 @@ class ImageProcessor(Processor):
 
     def _completed_options(self) -> dict[str, Any]:
         """A `size` that has only some of the model's own keys keeps the others."""
-        given = self.options.get("size")
-        own = self._load({}).to_dict().get("size") or {} if isinstance(given, dict) else {}
-        is_part = isinstance(given, dict) and set(given) < set(own)
-        return {**self.options, **({"size": own | given} if is_part else {})}
+        if not isinstance(given := self.options.get("size"), dict):
+            return dict(self.options)
+        own = self._load({}).to_dict().get("size") or {}
+        return {**self.options, "size": own | given if set(given) < set(own) else given}
 
     def key(self) -> Any:
         settings = json.loads(self.theirs.to_json_string())

@@ -143,7 +143,8 @@ def test_a_plan_counts_the_tower_and_its_activations(tmp_path):
     config = config_for(tmp_path, "gemma3", conversations(tmp_path, [2]), "tp 2, fsdp2 2")
     wide = {"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 64, "patch_size": 2}
     wide |= {"image_size": 64, "num_attention_heads": 2}
-    config = config.changed(model={"config": {"vision_config": wide}, "weights": "random"})
+    model = {"config": {"vision_config": wide}, "processor": {"size": {"height": 64, "width": 64}}}
+    config = config.changed(model=model | {"weights": "random"})
 
     def peak(**changes):
         return make_plan(config.changed(**changes), 4, PRESETS["h100"])["peak_memory"]
@@ -334,7 +335,7 @@ def test_published_files_load_and_come_out_as_they_were(tmp_path, family):
     [
         ("qwen3_vl", {}),
         ("qwen3_vl", {"max_pixels": 4000, "min_pixels": 300}),
-        ("gemma4", {"max_soft_tokens": 140, "pooling_kernel_size": 3}),
+        ("gemma4", {"max_soft_tokens": 140}),
         ("mistral3", {"size": {"longest_edge": 50}}),
         ("idefics3", {}),
         ("idefics3", {"size": {"longest_edge": 29}}),

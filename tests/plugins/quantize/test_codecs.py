@@ -61,7 +61,8 @@ def test_boxes_have_the_wholes_values_and_tile_its_bytes(seed):
         for dtype in (torch.bfloat16, torch.float32, torch.float64):
             decode = DEQUANTISE.choose(matrix.device, dtype=dtype)
             found = codec.narrowed(decode.implementation(codec, own, dtype), box)
-            assert decode.name == "tables" and torch.equal(found, values[box.slices].to(dtype))
+            assert decode.name == ("bitsandbytes" if dtype == torch.float32 else "tables")
+            assert torch.equal(found, values[box.slices].to(dtype))
         saved.append(stored[codec.own_bytes_of(box).slices])
     assert torch.equal(torch.cat(saved, dim=-1), stored)
 
@@ -69,7 +70,7 @@ def test_boxes_have_the_wholes_values_and_tile_its_bytes(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["bitsandbytes", "Inductor"])
 def test_the_kernels_for_gpus_pass_their_proof_on_a_cpu(name):
-    [kernel] = [each for each in DEQUANTISE.faster if each.name == name]
+    [kernel] = [each for each in DEQUANTISE.kernels(torch.bfloat16) if each.name == name]
     DEQUANTISE.prove(kernel.load(cpu := torch.device("cpu")), cpu)
 
 
