@@ -108,10 +108,12 @@ def _language_parts(inner: Any) -> list[nn.Module]:
     return [part for part in parts if part is not None]
 
 
-def _build(config: Any, has_tower: bool, trust_remote_code: bool) -> Any:
+def _build(config: Any, has_tower: bool, trust_remote_code: bool, dtype: torch.dtype) -> Any:
+    # torch's grouped matmul has no fp64.
+    how = {"experts_implementation": "eager"} if dtype == torch.float64 else {}
     try:
         return auto_class(config, has_tower).from_config(
-            config, dtype=torch.float32, trust_remote_code=trust_remote_code
+            config, dtype=torch.float32, trust_remote_code=trust_remote_code, **how
         )
     except (ValueError, KeyError, ImportError) as error:
         raise LightronError(
@@ -131,7 +133,9 @@ class ForeignModel(Model):
     ) -> None:
         super().__init__(config, compute_dtype)
         self._device = device
-        inner = declared(partial(_build, config, processor is not None, trust_remote_code))
+        inner = declared(
+            partial(_build, config, processor is not None, trust_remote_code, compute_dtype)
+        )
         _check_causal(inner.config)
         language = _language_parts(inner)
         self._beside = _modules_beside(inner, language)

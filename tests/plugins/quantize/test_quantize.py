@@ -25,7 +25,7 @@ from lightron_core.testing import assert_equal_to_one_process, tiny_config, trai
 from lightron_plugins.quantize.formats import NF4
 
 LORA = "lora: {targets: all-linear}, quantize"
-WIDE = {"intermediate_size": 150, "num_hidden_layers": 2}  # so that `tp` cuts within a block
+WIDE = {"intermediate_size": 150}  # so that `tp` cuts within a block
 IDS = list(range(1, 20))
 IN_FP32 = {"rtol": 1e-4, "atol": 0}
 
