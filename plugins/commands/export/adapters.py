@@ -13,7 +13,9 @@ from lightron_core.api.tools import (
 )
 
 _ONLY_FOR_TRAINING = re.compile("drop|loss|use_cache|initializer|quantization_config|text_config")
-_NOT_LINEAR = re.compile(r"\.(gate|router|c_attn)\.")  # in transformers: routers, and GPT-2's
+_NOT_LINEAR = re.compile(
+    r"\.(gate|router|c_attn|c_fc|c_proj)\."
+)  # in transformers: routers, and GPT-2's
 
 
 def check_that_peft_has_all(checkpoint: Checkpoint) -> None:

@@ -1,6 +1,7 @@
 """Uploads an export to the hub, with a model card that says how it was made."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightron_core.api import LightronError, first_line
 
 _SHOWN = "plugins", "model", "objective", "optimizer", "dataset", "training", "phases", "rollouts"
 _SECRET_KEY = re.compile(r"(^|_)(key|token|secret|password|headers|credentials)$", re.IGNORECASE)
+_PATH = re.compile(r"[/~].*|[^\s<>{}]*/[^\s<>{}]*")
 _SECRETS_OF_A_URL = re.compile(r"(?<=://)[^/]*@|\?.*")
 
 
@@ -23,16 +25,18 @@ def check_repository(name: str) -> None:
         raise LightronError(f"--push: {first_line(error)}") from None
 
 
-def _shareable(value: Any) -> Any:
+def _shareable(value: Any, on_hub: Container[str]) -> Any:
     """Without secrets, the folders of this machine, and the keys that have no value."""
     if isinstance(value, dict):
         kept = {k: v for k, v in value.items() if v is not None and not _SECRET_KEY.search(str(k))}
-        return {_shareable(key): _shareable(each) for key, each in kept.items()}
+        return {_shareable(key, on_hub): _shareable(each, on_hub) for key, each in kept.items()}
     if isinstance(value, list):
-        return list(map(_shareable, value))
-    if isinstance(value, str) and re.match(r"\w+://", value):
+        return [_shareable(each, on_hub) for each in value]
+    if not isinstance(value, str) or value in on_hub:
+        return value
+    if re.match(r"\w+://", value):
         return _SECRETS_OF_A_URL.sub("", value)
-    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~")) else value
+    return Path(value).name if _PATH.fullmatch(value) else value
 
 
 def _as_code(text: str, language: str = "") -> str:
@@ -42,16 +46,16 @@ def _as_code(text: str, language: str = "") -> str:
 
 
 def model_card(manifest: dict[str, Any], library: str, is_adapter: bool) -> str:
-    config = _shareable({key: manifest["config"].get(key) for key in _SHOWN})
+    on_hub = {key.rpartition("@")[0].partition("/")[2] for key in manifest["commits"]}
+    config = _shareable({key: manifest["config"].get(key) for key in _SHOWN}, on_hub)
     model, dataset = config["model"], config["dataset"]
     base = model.get("name") if model.get("weights") != "random" else None
     sections = [dataset, *(phase.get("dataset", {}) for phase in config.get("phases", ()))]
     sources = [each for section in sections for each in section.get("mixture") or [section]]
     data = list(dict.fromkeys(str(each["name"]) for each in sources if each.get("name")))
-    on_hub = {key.rpartition("@")[0] for key in manifest["commits"]}
     facts = ModelCardData(
-        base_model=base if f"models/{base}" in on_hub else None,
-        datasets=[name for name in data if f"datasets/{name}" in on_hub] or None,
+        base_model=base if base in on_hub else None,
+        datasets=[name for name in data if name in on_hub] or None,
         library_name=library,
         pipeline_tag="text-generation",
         tags=["lightron", *(["lora"] if is_adapter else [])],

@@ -14,11 +14,11 @@ from helpers import ROOT, quick_only, run, stack
 from llama_cpp import free_port, llama_server, program, serving
 from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unicode
 
-from lightron_core import Engine, parse_config
+from lightron_core import Engine, LightronError, parse_config
 from lightron_core.api.data import Tokenizer
 from lightron_core.testing import tiny_config
 from lightron_plugins.commands.export.gguf.modelfile import modelfile
-from lightron_plugins.commands.export.gguf.vocabulary import SPLITS
+from lightron_plugins.commands.export.gguf.vocabulary import SPLITS, describe_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -248,6 +248,17 @@ def test_llama_cpp_tokenises_as_each_kind_of_tokenizer(tmp_path, lightron, kind)
     [
         ("olmo2", {}, "", [], "does not write olmo2, only llama.*convert_hf_to_gguf.py"),
         ("qwen3_moe", {}, "", [], "qwen3moe cannot have dense layers among the experts"),
+        ("qwen3", {"attention_bias": True}, "", [], "no place for .*bias in llama.cpp's qwen3"),
+        ("qwen2", {"head_dim": 8}, "", [], "qwen2 cannot have a head_dim of its own"),
+        ("gemma2", GEMMA | {"tie_word_embeddings": False}, "", [], "a head of its own"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 132}, "", [], "those that share keys"),
+        (
+            "gemma4_text",
+            FAMILIES[-3][1],
+            "lora: {targets: all-linear}",
+            ["--adapter"],
+            "per_layer_model",
+        ),
         ("gemma2", {}, "", [], "gemma2 cannot have these layer_types"),
         ("llama", {}, "", ["--dtype", "q4_k_m"], "--dtype: found 'q4_k_m'.*q8_0"),
         ("llama", {}, "", ["--adapter"], "was not trained with adapters"),
@@ -261,6 +272,25 @@ def test_what_cannot_be_written_is_named(
     run_dir, _ = tiny_run(tmp_path, family, changes, plugins)
     error = lightron("export", run_dir, "out", "--format", "gguf", *flags, status=2)
     assert re.search(message, " ".join(error.split())) and not list(tmp_path.glob("*out*"))
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [
+        ("normalizer", tokenizers.normalizers.Lowercase(), "changes text by Lowercase"),
+        (
+            "post_processor",
+            tokenizers.processors.TemplateProcessing("$A </s>", None, [("</s>", 2)]),
+            "adds other",
+        ),
+        ("pre_tokenizer", tokenizers.pre_tokenizers.Whitespace(), "splits text"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_cannot_repeat_is_refused(tmp_path, part, value, message):
+    tokenizer = Tokenizer(Path(trained_tokenizer(tmp_path, "gpt-2")))
+    setattr(tokenizer.full.backend_tokenizer, part, value)
+    with pytest.raises(LightronError, match=message):
+        describe_tokenizer(tokenizer, 700)
 
 
 def test_the_splits_are_those_of_transformers_tokenizers():

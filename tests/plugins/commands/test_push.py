@@ -18,7 +18,10 @@ from lightron_plugins.commands.export.pushing import model_card
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer({"id": "me/model", "private": self.server.is_private, "sha": "0" * 40})
+        if self.server.is_private is None:
+            self.answer({"error": "Repository not found"}, 404)
+        else:
+            self.answer({"id": "me/model", "private": self.server.is_private, "sha": "0" * 40})
 
     def do_POST(self):
         hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
@@ -107,7 +110,12 @@ def test_a_refused_upload_sends_nothing_and_keeps_the_export(
 
 
 def test_the_card_links_what_is_on_the_hub_and_holds_no_secret():
-    sources = [{"name": "org/texts"}, {"name": "s3://id:word@bucket/a?sig=1"}, {"name": "```\n# x"}]
+    sources = [
+        {"name": "org/texts"},
+        {"name": "s3://id:word@bucket/a?sig=1"},
+        {"name": "```\n# x"},
+        {"name": "clients/acme/a.jsonl"},
+    ]
     config = {
         "model": {"name": "org/base"},
         "dataset": {"mixture": sources},
@@ -118,7 +126,7 @@ def test_the_card_links_what_is_on_the_hub_and_holds_no_secret():
     facts = ModelCard(text).data
     assert (facts.base_model, facts.datasets) == ("org/base", ["org/texts"])
     assert "s3://bucket/a\n" in text and not any(
-        each in text for each in ("word", "sig=", "hidden")
+        each in text for each in ("word", "sig=", "hidden", "acme")
     )
     shown = yaml.safe_load(text.partition("````yaml\n")[2].removesuffix("````\n"))
     assert shown["dataset"]["mixture"][2] == sources[2]

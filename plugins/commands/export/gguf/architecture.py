@@ -35,6 +35,10 @@ class Architecture:
     activation: ClassVar[str] = "silu"
     normalises_top_k: ClassVar[bool] = True
     has_frequency_factors: ClassVar[bool] = False
+    lacks: ClassVar[str] = r"\.bias$"
+    """Matches those of our tensors that llama.cpp would not load."""
+    cannot_adapt: ClassVar[tuple[str, ...]] = ()
+    """llama.cpp would load their adapters, and compute without them."""
     outside: ClassVar[Mapping[str, str]] = {
         "model.embed_tokens": "token_embd",
         "model.norm": "output_norm",
@@ -136,7 +140,9 @@ class Architecture:
         own, table = (layer[2], self.in_a_layer) if layer else (ours, self.outside)
         module, _, kind = own.rpartition(".")
         theirs = table.get(own) or (module in table and f"{table[module]}.{kind}")
-        return (f"blk.{layer[1]}.{theirs}" if layer else theirs) if theirs else None
+        if not theirs or re.search(self.lacks, ours):
+            return None
+        return f"blk.{layer[1]}.{theirs}" if layer else theirs
 
     def with_rows_in_order(self, name: str, x: Tensor) -> Tensor:
         """Of the parameter `name`, or of an adapter's B beside it."""

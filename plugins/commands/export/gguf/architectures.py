@@ -15,6 +15,7 @@ class Llama(Architecture):
     """Mistral and Mixtral too. RoPE pairs neighbours there, and the halves of a head here."""
 
     name = "llama"
+    lacks = r"gate\.bias$"
     has_frequency_factors = True
 
     def with_rows_in_order(self, name: str, x: Tensor) -> Tensor:
@@ -36,9 +37,14 @@ class Ministral3(Llama):
 
 class Qwen2(Architecture):
     name = "qwen2"
+    lacks = r"(?<![qkv]_proj)\.bias$"
+
+    def __init__(self, config: Any, spec: Spec) -> None:
+        super().__init__(config, spec)
+        self.require(spec.heads * spec.head_dim == spec.hidden, "a head_dim of its own")
 
 
-class Qwen2Moe(Architecture):
+class Qwen2Moe(Qwen2):
     name = "qwen2moe"
     normalises_top_k = False
 
@@ -149,6 +155,7 @@ class Gemma2(Architecture):
     def __init__(self, config: Any, spec: Spec) -> None:
         super().__init__(config, spec)
         self.settings["final_logit_softcapping"] = float(spec.logit_cap or 0)
+        self.require(spec.tied or self.name != Gemma2.name, "a head of its own")
         self.describe_scores()
 
     def describe_scores(self) -> None:
@@ -179,6 +186,7 @@ class Gemma3(Gemma2):
 
 class Gemma4(Gemma3):
     name = "gemma4"
+    cannot_adapt = ("inputs.per_layer_model_projection.weight",)
     has_frequency_factors = True
     outside = {
         **Architecture.outside,
@@ -212,6 +220,11 @@ class Gemma4(Gemma3):
     def describe_windows(self) -> None:
         config, spec = self.config, self.spec
         layers, shared = range(spec.layers), config.num_kv_shared_layers
+        last_two = config.layer_types[: spec.layers - shared][-2:]
+        has_usual_order = last_two == ["sliding_attention", "full_attention"]
+        self.require(
+            has_usual_order or not shared, "these layer_types before those that share keys"
+        )
         is_wide = [config.use_double_wide_mlp and n >= spec.layers - shared for n in layers]
         self.settings |= {
             "attention.sliding_window": config.sliding_window,

@@ -94,6 +94,11 @@ def describe_tokenizer(tokenizer: Tokenizer, size: int) -> dict[str, Any]:
     if description["model"].get("type") != "BPE":
         raise _refusal("is not of the kind BPE")
     has_pieces = description["model"].get("byte_fallback")
+    usual = ("NFC", "Prepend", "Replace") if has_pieces else ("NFC",)
+    if others := [s["type"] for s in _steps(description["normalizer"]) if s["type"] not in usual]:
+        raise _refusal(f"changes text by {others[0]}, which llama.cpp would leave out")
+    if full("").input_ids != tokenizer.start_ids:
+        raise _refusal("adds other tokens to a text than its `bos_token`")
     tokens, kinds = [f"[PAD{n}]" for n in range(size)], [TokenType.UNUSED] * size
     added = {each["id"]: each["special"] for each in description["added_tokens"]}
     for token, number in ((t, n) for t, n in full.get_vocab().items() if n < size):

@@ -95,7 +95,8 @@ class GgufFiles:
         for ours in self._manifest["added"]:
             match = _ADAPTER.fullmatch(ours)
             base = (f"{match[1]}.weight" if match[2] else match[1]) if match else ours
-            if not (match and base in tensors and (theirs := architecture.name_of(base))):
+            is_adaptable = base in tensors and base not in architecture.cannot_adapt
+            if not (match and is_adaptable and (theirs := architecture.name_of(base))):
                 raise _no_adapter(f"has no place for {ours}")
             side = (match[2] or match[3]).lower()
             order = (
@@ -110,8 +111,12 @@ class GgufFiles:
 
     def _name_of(self, ours: str) -> str:
         theirs = self._architecture.name_of(ours)
-        self._architecture.require(theirs, f"the tensor {ours}")
-        return str(theirs)
+        if not theirs:
+            raise LightronError(
+                f"--format gguf: Lightron knows no place for {ours} in llama.cpp's "
+                f"{self._architecture.name}. {CONVERTER}"
+            )
+        return theirs
 
     def _kind_of(self, name: str, tensor: LazyTensor) -> Kind:
         if len(tensor.shape) < 2 or _ALWAYS_EXACT.search(name):
