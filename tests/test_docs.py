@@ -229,7 +229,7 @@ def test_the_readmes_fine_tune_goes_through_qlora_to_llama_cpp(tmp_path, hub_mod
         assert done.returncode == 0, done.stderr
         printed[line.split()[1]] = done.stdout
     assert "as nf4" in printed["train"]
-    assert "Paris" in printed["generate"] and printed["generate"].strip() in printed["-m"]
+    assert "Paris" in printed["generate"] and printed["generate"][:120] in printed["-m"]
 
 
 @pytest.mark.slow

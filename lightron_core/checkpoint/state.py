@@ -172,6 +172,11 @@ def _restore_entries(trainer: Trainer[Model], reader: Reader, is_same_layout: bo
                     f"{list(expected[key])}. A change that adds or unfreezes parameters needs a "
                     "new output_dir."
                 )
+            if reader.dtype(prefix + key).is_floating_point != tensor.is_floating_point():
+                raise LightronError(
+                    f"{reader.checkpoint.path} has {prefix + key} in {reader.dtype(prefix + key)}, "
+                    f"and this run in {tensor.dtype}. Keep training.precision as it was."
+                )
             prefix = replica + prefix if replica + prefix + key in reader.shapes else prefix
             if link == Link(entry.name, entry.name):
                 direct[prefix + key] = entry.stored_box, tensor

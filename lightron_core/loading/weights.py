@@ -91,8 +91,10 @@ class FirstWeights:
             name = str(source.options.name)
             checkpoint = checkpoint_in(as_path(name))
             self.origin = self._open_run(name, checkpoint) if checkpoint else self._open_files()
-        self.origin.changes = sorted(set(self._base_changes))
         self.origin.is_rounded = any(e.codec and not self._is_stored_as_is(e) for e in ctx.ledger)
+        if self.origin.is_rounded and self._quantised and self._quantised.quantised:
+            self._base_changes.append("its quantised weights were rounded again")
+        self.origin.changes = sorted(set(self._base_changes))
         for entry in ctx.ledger:
             if entry.name not in self._links and entry.declaration.init is None:
                 raise LightronError(

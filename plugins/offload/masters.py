@@ -97,5 +97,6 @@ class Masters:
 def _is_rounded_before_use(entry: Entry) -> bool:
     """A router may score in fp32, and an adapter may be added to a weight in fp32."""
     is_matrix = len(entry.shape) == (3 if isinstance(entry.owner, Experts) else 2)
-    is_projection = is_matrix and isinstance(entry.owner, Linear | Experts)
+    is_projection = is_matrix and isinstance(entry.owner, Linear | nn.Linear | Experts)
+    is_projection = is_projection and len(entry.homes) == 1
     return is_projection and "scores" not in entry.dims and not entry.declaration.added

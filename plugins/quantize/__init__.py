@@ -4,17 +4,18 @@ After `lora` this is QLoRA. A product dequantises its matrix, uses it and drops 
 again in backward. The blocks that share a scale are those of the whole matrix, so plugins that cut
 or shard it move the same codes, and every stack computes with the same values.
 
-formats.py has the levels, kernels.py dequantises, and modules.py has modules use it.
+formats.py has the levels, kernels.py and decoding.py dequantise, and modules.py has modules do so.
 """
 
 import math
 from collections import Counter
+from functools import partial
 from typing import Literal
 
 from pydantic import Field
 from torch import nn
 
-from lightron_core.api import Options, counted, size_in_words, suggest
+from lightron_core.api import Options, counted, event, size_in_words, suggest
 from lightron_core.api.family import Model
 from lightron_core.api.learning import make_objective
 from lightron_core.api.parallel import (
@@ -27,8 +28,9 @@ from lightron_core.api.parallel import (
     hookimpl,
     name_matches,
 )
+from lightron_core.api.sampling import free_memory
+from lightron_plugins.quantize.decoding import Dequantiser
 from lightron_plugins.quantize.formats import FORMATS, NF4
-from lightron_plugins.quantize.heap import HeapTrimmer
 from lightron_plugins.quantize.kernels import DEQUANTISE
 from lightron_plugins.quantize.modules import decode_in, is_matrix
 
@@ -67,7 +69,7 @@ class Quantize(Plugin):
         self._warnings: list[str] = []
         second = make_objective(ctx.config.objective).second_model
         has_teacher, has_reference = bool(second and second.name), bool(second and not second.name)
-        if self.options.reference and not has_reference:
+        if self.options.reference and not (has_reference or model.stored_codecs()):
             raise self.error(f"reference: {ctx.config.objective.name} has no reference model.")
         self._codecs = self._choose(ctx, model)
         if ctx.trained and has_teacher and not self.options.teacher:
@@ -78,14 +80,26 @@ class Quantize(Plugin):
         serves_second = self.options.reference or (has_teacher and self.options.teacher)
         if not (self._codecs or serves_second or ctx.trained):
             raise self.error(
-                "no matrix inside the layers is frozen, so there is none to quantise. List "
-                "`lora` before it, or name some in model.frozen."
+                "no matrix inside the layers is frozen and outside `skip`, so there is none to "
+                "quantise. List `lora` before it, or name some in model.frozen."
             )
-        heap = HeapTrimmer()
+        self._dequantiser = Dequantiser()
         for entry, codec in self._codecs.items():
             entry.encode(codec)
-            decode_in(entry, ctx.dtype, self, heap)
+            decode_in(entry, ctx.dtype, self, partial(self._dequantiser.values, entry))
         vars(model)["operations"] = [*getattr(model, "operations", ()), (DEQUANTISE,)]
+
+    @event
+    def before_sampling(self, ctx: Context, reserved_bytes: int) -> None:
+        """Dequantising takes several times as long as one token's product."""
+        single = (e for e in self._codecs if e.held and len(e.shape) == 2)
+        size = 2 * sum(entry.parameter.numel() for entry in single) * ctx.dtype.itemsize
+        if size + reserved_bytes < free_memory(ctx.device) / 2:
+            self._dequantiser.kept = {}
+
+    @event
+    def after_sampling(self) -> None:
+        self._dequantiser.kept = None
 
     def summarise_set_up(self) -> Summary:
         if not self._codecs:

@@ -10,10 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lightron_core.api.family import Experts, Linear
-from lightron_core.api.parallel import Entry, Plugin, has_values, seams
-from lightron_plugins.quantize.heap import HeapTrimmer
-from lightron_plugins.quantize.kernels import DEQUANTISE
-from lightron_plugins.quantize.torch_private import without_function_modes
+from lightron_core.api.parallel import Entry, Plugin, seams
 
 Decode = Callable[[Tensor, torch.dtype], Tensor]
 
@@ -34,9 +31,8 @@ def is_matrix(entry: Entry) -> bool:
     return has_experts and len(entry.shape) == 3
 
 
-def decode_in(entry: Entry, dtype: torch.dtype, plugin: Plugin, heap: HeapTrimmer) -> None:
+def decode_in(entry: Entry, dtype: torch.dtype, plugin: Plugin, decode: Decode) -> None:
     owner, attribute = entry.homes[0]
-    decode = partial(_decode, entry, heap)
     if isinstance(owner, Linear | Experts):
         seams.decoders.replace(owner, {**owner.decoders, attribute: decode}, by=plugin)
     elif len(entry.shape) == 2:
@@ -46,16 +42,6 @@ def decode_in(entry: Entry, dtype: torch.dtype, plugin: Plugin, heap: HeapTrimme
     else:
         vars(owner)["decoders"] = {attribute: decode}
         seams.forward.wrap(owner, partial(_their_experts, owner, dtype), by=plugin)
-
-
-def _decode(entry: Entry, heap: HeapTrimmer, stored: Tensor, dtype: torch.dtype) -> Tensor:
-    assert entry.codec
-    if stored.is_cpu and has_values(stored):
-        heap.note_matrix()
-    stored = stored.detach().to(torch.uint8)  # before 2.13, FSDP2 may gather bytes as floats
-    with without_function_modes():
-        blocks = DEQUANTISE.on(stored.new_empty(0, dtype=dtype))(entry.codec, stored, dtype)
-    return entry.codec.narrowed(blocks, entry.box).contiguous()
 
 
 class _Product(torch.autograd.Function):

@@ -58,7 +58,7 @@ def _smaller_problems(config: Config) -> Iterator[tuple[list[str], Config]]:
     first, rest = stack.choices(changes_model), stack.choices(lambda p: not changes_model(p))
     for name, choice in _SAVERS.items():
         if name not in listed:
-            added, first = [*added, name], [*first, choice]
+            added, first = [*added, name], [choice, *first] if name == "lora" else [*first, choice]
             yield added, config.changed(plugins=[*first, *rest], mesh_order=None)
 
 

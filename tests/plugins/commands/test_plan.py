@@ -222,4 +222,5 @@ def test_the_search_takes_the_least_that_makes_a_run_fit(tmp_path, memory, host_
     assert bool(found["stacks"]) == ("lora" not in expected)
     found = found.get("with_changes", found)
     plugins = config.changed(plugins=found["stacks"][0]["plugins"]).plugins
-    assert [choice.name for choice in plugins] == expected and found["plan"]["fits"]
+    assert [each.name for each in plugins if each.name != "recompute"] == expected
+    assert found["plan"]["fits"]

@@ -2,6 +2,7 @@ import pytest
 import torch
 from helpers import losses, stack, stored
 
+from lightron_core import LightronError
 from lightron_core.testing import assert_equal_to_one_process, tiny_config, train
 from lightron_plugins.optimizers.adamw_8bit import AdamW8Bit, decode
 
@@ -46,3 +47,13 @@ def test_it_learns_as_adamw_does_and_resumes_on_another_layout(tmp_path):
 def test_verify_proves_a_stack_with_it_in_fp64(tmp_path):
     verdict = assert_equal_to_one_process(tiny_config(tmp_path, ["ddp"], optimizer="adamw-8bit"))
     assert "adamw-8bit is inexact" in str(verdict)
+
+
+def test_its_codes_are_not_taken_for_the_moments_of_fp64(tmp_path):
+    train(
+        config := tiny_config(tmp_path, [], optimizer="adamw-8bit", training={"precision": "fp32"})
+    )
+    with pytest.raises(
+        LightronError, match=r"mean_codes.* in torch.uint8, and this run in torch.fl"
+    ):
+        train(config.changed(training={"precision": "fp64", "total_steps": 5}))

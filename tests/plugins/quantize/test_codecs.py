@@ -169,7 +169,9 @@ def test_another_format_is_said_to_round_again(tmp_path):
     config = tiny_config(
         tmp_path, stack("lora, quantize: {format: nf4}"), model=as_fp8(tmp_path)[0]
     )
-    assert "of fp8 will be rounded again, to nf4" in check_stack(config, 1).summary.warnings[0]
+    assert "of fp8 will be rounded again, to nf4" in console_of(config).replace("\n", " ")
+    adapter = export(config.output_dir, tmp_path / "out", adapter=True)
+    assert (adapter / "base").is_dir() and not (adapter / "quantization_config.json").exists()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from helpers import (
     save_reference,
     stack,
     stored,
+    write_jsonl,
 )
 from safetensors.torch import load_file
 
@@ -243,3 +244,13 @@ def test_a_reference_begins_as_the_model_unless_all_of_it_is_quantised(tmp_path,
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(LightronError, match=message):
         check_stack(tiny_config(tmp_path, stack(text)), 1)
+
+
+@pytest.mark.parametrize("frozen", [[], ["mlp"]])
+def test_generate_runs_whichever_model_was_quantised(tmp_path, lightron, frozen):
+    changes = {"objective": "dpo", "model": {"frozen": frozen}, "dataset": {"packing": "none"}}
+    plugins, sizes = [{"quantize": {"reference": True}}], {"vocab_size": 257}
+    config = tiny_config(tmp_path, plugins, "llama", model_config=sizes, **changes)
+    pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    train(config.changed(dataset={"name": write_jsonl(tmp_path / "pairs.jsonl", [pair] * 7)}))
+    assert lightron("generate", config.output_dir, "a", "--max-new-tokens", 3).strip()
