@@ -154,8 +154,8 @@ def test_a_strangers_checkpoint_runs_no_code(config, tmp_path):
 
 
 def test_a_newer_format_is_refused_and_left_alone(config):
-    reseal(config.output_dir, format=3)
-    with pytest.raises(LightronError, match="has format 3"):
+    reseal(config.output_dir, format=4)
+    with pytest.raises(LightronError, match="has format 4"):
         train(config, 2)
     assert checkpoints(config) == ["step-3", "step-4"]
 
