@@ -105,6 +105,8 @@ class FullySharded(Plugin):
         on_cpu = ctx.device.type == "cpu"
         self._reductions = Reductions(most=_CPU_REDUCTIONS_IN_FLIGHT if on_cpu else 0)
 
+        encoded = [entry for entry in self._entries if entry.codec]
+        _cast(encoded, ctx.dtype)  # torch 2.11 shards only floats, which may change type later
         for number, block in model.blocks().items():
             self._shard(block, number)
         if isinstance(model, Decoder) and not model.spec.tied:
@@ -114,6 +116,7 @@ class FullySharded(Plugin):
             if embedding in self._units:
                 embedding.set_unshard_in_backward(False)  # its gradient does not depend on it
         self._shard(model, None)
+        _cast(encoded, torch.uint8)
         if on_cpu:
             self._overlap_without_streams(model)
 
@@ -295,6 +298,11 @@ class FullySharded(Plugin):
             empty = torch.zeros((), requires_grad=True)
             empty.register_hook(lambda _: reduce_after_this_pass(self._root))
             empty.backward()
+
+
+def _cast(frozen: list[Entry], dtype: torch.dtype) -> None:
+    for entry in frozen:
+        entry.assign(nn.Parameter(entry.parameter.to(dtype), requires_grad=False))
 
 
 def _shard_dim(shape: tuple[int, ...], ranks: int) -> int:

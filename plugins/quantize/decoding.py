@@ -32,7 +32,7 @@ class Dequantiser:
         assert entry.codec
         if stored.is_cpu and has_values(stored):
             self._trim_heap_at_times()
-        stored = stored.detach().to(torch.uint8)  # before 2.13, FSDP2 may gather bytes as floats
+        stored = stored.detach().to(torch.uint8)  # torch 2.11's FSDP2 gathers bytes as floats
         with without_function_modes():
             blocks = DEQUANTISE.on(stored.new_empty(0, dtype=dtype))(entry.codec, stored, dtype)
         return entry.codec.narrowed(blocks, entry.box).contiguous()
