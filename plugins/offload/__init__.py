@@ -6,6 +6,7 @@ layers save for backward. copies.py moves both on a stream of its own, beside th
 
 from collections.abc import Generator
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from lightron_core.api import Options, event
@@ -43,6 +44,7 @@ class Offload(Plugin):
     reads_declarations = True
     allows_deferred_loss = True
     handles_shared_prompts = True
+    test_options = MappingProxyType({"optimizer": False})  # another's plugin may shard that state
 
     def __init__(self, name: str, place: str, options: Any) -> None:
         super().__init__(name, place, options)
