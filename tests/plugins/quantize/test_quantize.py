@@ -254,3 +254,17 @@ def test_generate_runs_whichever_model_was_quantised(tmp_path, lightron, frozen)
     pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
     train(config.changed(dataset={"name": write_jsonl(tmp_path / "pairs.jsonl", [pair] * 7)}))
     assert lightron("generate", config.output_dir, "a", "--max-new-tokens", 3).strip()
+
+
+@pytest.mark.slow
+def test_a_stream_with_a_phase_resumes_on_another_layout(tmp_path):
+    def run(name, *legs):
+        phases = [{"start": 3, "training": {"global_batch_size": 4, "seq_length": 17}}]
+        changes = {"dataset": {"streaming": True}, "phases": phases, "output_dir": tmp_path / name}
+        for steps, text in legs:
+            config = tiny_config(tmp_path, stack(f"{LORA}, {text}"), **changes)
+            train(config := config.changed(training={"total_steps": steps}))
+        return losses(config)
+
+    moved = run("moved", (2, "fsdp2 2"), (4, "recompute, tp 2, offload"))
+    assert moved == pytest.approx(run("unbroken", (4, "")), abs=1e-10)
