@@ -6,11 +6,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from lightron_core.engine.plugin import AxisOptions, Trait
+from lightron_core.engine.stack import PLUGINS
 from lightron_core.run.jobs import evaluate, run_training
 from lightron_core.run.metrics import read_metrics
 from lightron_core.testing.tiny import tiny_config
 
-_STACK = [{"tp": {"size": 2}}]
+
+def _stack() -> list[Any]:
+    """Two ranks of the first bundled plugin that has an axis along which it cuts weights."""
+    name = next(
+        name
+        for name, plugin in PLUGINS.bundled().items()
+        if Trait.CUTS_WEIGHTS in plugin.does and issubclass(plugin.options_model, AxisOptions)
+    )
+    return [{name: {"size": 2}}]
 
 
 def share_of_even_ids(completion_ids: list[list[int]]) -> list[float]:
@@ -25,7 +35,7 @@ def check_sampler(choice: Any, gap: float = 1e-6) -> None:
         rollouts = {"reward": f"{__name__}:share_of_even_ids", "sampler": choice}
         config = tiny_config(
             Path(scratch),
-            _STACK,
+            _stack(),
             "llama",
             objective="policy-gradient",
             dataset={"name": str(file), "packing": "none"},
@@ -44,7 +54,7 @@ def check_task(choice: Any, **changes: Any) -> dict[str, float]:
     """It must measure the same under a stack as alone. `changes` are as in `tiny_config`."""
     with tempfile.TemporaryDirectory() as scratch:
         config = tiny_config(Path(scratch), [], "llama", eval={"tasks": [choice]}, **changes)
-        alone, stacked = evaluate(config), evaluate(config.changed(plugins=_STACK))
+        alone, stacked = evaluate(config), evaluate(config.changed(plugins=_stack()))
     if len(alone) < 2:
         raise AssertionError("it measures nothing")
     for name, value in alone.items():
