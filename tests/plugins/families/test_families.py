@@ -1,6 +1,5 @@
 """Every bundled family: against transformers, under each parallelism, and in and out of files."""
 
-import json
 from itertools import product
 
 import pytest
@@ -9,7 +8,6 @@ import transformers
 from helpers import (
     OWN_FAMILIES,
     check_stack,
-    console_of,
     metrics,
     quick_only,
     stack,
@@ -181,58 +179,6 @@ def test_no_pipeline_cut_comes_between_layers_that_share_keys(tmp_path):
 def test_a_loss_that_transformers_module_leaves_out_is_a_warning(tmp_path):
     config = tiny_config(tmp_path, [], "qwen2_moe", model={"family": "transformers"})
     assert "router_aux_loss_coef is 0.1, but" in check_stack(config, 1).summary.warnings[0]
-
-
-def requantise(folder, method, tensors):
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": method}
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def first_weights(folder, model):
-    config = tiny_config(
-        folder, stack("tp 2"), model=model, training={"learning_rate": 1e-30, "total_steps": 1}
-    )
-    assert "quantised tensors become ordinary weights" in console_of(config, 2)
-    return load_file(export(config.output_dir, folder / "out") / "model.safetensors")
-
-
-@pytest.mark.parametrize("block", [[5, 8], None])
-def test_fp8_is_read_rank_by_rank(tmp_path, block):
-    model, source = published(tmp_path, "glm4_moe")
-    tensors = dict(source)
-    for name in [name for name in source if name.endswith("_proj.weight")]:
-        rows, columns = source[name].shape
-        size = block or [rows, columns]
-        scales = 1 + torch.rand(-(-rows // size[0]), -(-columns // size[1]))
-        tensors[name] = source[name].to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = scales if block else scales.squeeze()
-        source[name] = tensors[name].float() * scales.kron(torch.ones(size))[:rows, :columns]
-    requantise(tmp_path / "start", {"quant_method": "fp8", "weight_block_size": block}, tensors)
-    torch.testing.assert_close(first_weights(tmp_path, model), source)
-
-
-def test_mxfp4_is_read_as_transformers_reads_it(tmp_path):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    values = tiny_config(tmp_path, [], "gpt_oss").model.config | {
-        "hidden_size": 96,
-        "intermediate_size": 32,
-    }
-    config = transformers.AutoConfig.for_model(**values)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(
-        start := tmp_path / "start"
-    )
-    source = {name: each.clone() for name, each in load_file(start / "model.safetensors").items()}
-    tensors = dict(source)
-    for name in [name for name in source if name.endswith("_proj")]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 126, blocks.shape[:-1], dtype=torch.uint8)
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        source[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    requantise(start, {"quant_method": "mxfp4"}, tensors)
-    torch.testing.assert_close(first_weights(tmp_path, {"name": str(start), "config": {}}), source)
 
 
 @pytest.mark.slow

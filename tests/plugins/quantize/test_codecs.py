@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -91,15 +92,17 @@ def declare(folder, settings, tensors=None):
     return {"name": str(folder), "config": {}}
 
 
-def as_fp8(folder):
+def as_fp8(folder, block=(5, 8)):
     values = start_of(folder, "glm4_moe")
     tensors = dict(values)
     for name in [name for name in values if name.endswith("_proj.weight")]:
         rows, columns = values[name].shape
-        scales = 1 + torch.rand(-(-rows // 5), -(-columns // 8))
-        tensors |= {name: values[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
-        values[name] = tensors[name].float() * scales.kron(torch.ones(5, 8))[:rows, :columns]
-    settings = {"quant_method": "fp8", "weight_block_size": [5, 8]}
+        size = block or (rows, columns)
+        scales = 1 + torch.rand(-(-rows // size[0]), -(-columns // size[1]))
+        tensors[name] = values[name].to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = scales if block else scales.squeeze()
+        values[name] = tensors[name].float() * scales.kron(torch.ones(size))[:rows, :columns]
+    settings = {"quant_method": "fp8", "weight_block_size": block}
     return declare(folder / "start", settings, tensors), values, "fp8"
 
 
@@ -154,6 +157,18 @@ def test_a_published_folder_stays_in_its_codes_and_keeps_its_values(tmp_path, fo
     assert {each["name"] for each in checkpoint_in(config.output_dir).manifest["codecs"]} == {name}
     exported = load_file(export(config.output_dir, tmp_path / "out") / "model.safetensors")
     torch.testing.assert_close(exported, values, rtol=0, atol=1e-25)
+
+
+@pytest.mark.parametrize(
+    "write", [as_fp8, partial(as_fp8, block=None), as_mxfp4], ids=["blocks", "tensors", "mxfp4"]
+)
+def test_without_the_plugin_fp8_and_mxfp4_are_read_rank_by_rank(tmp_path, write):
+    model, values, _ = write(tmp_path)
+    training = {"learning_rate": 1e-30, "total_steps": 1}
+    config = tiny_config(tmp_path, stack("tp 2"), model=model, training=training)
+    assert "quantised tensors become ordinary weights" in console_of(config, 2)
+    exported = load_file(export(config.output_dir, tmp_path / "out") / "model.safetensors")
+    torch.testing.assert_close(exported, values)
 
 
 def test_transformers_module_reads_bitsandbytes_without_the_plugin(tmp_path):
