@@ -11,7 +11,7 @@ from helpers import stack, write_jsonl
 from PIL import Image
 from transformers.image_utils import load_image
 
-from lightron_core import parse_config
+from lightron_core import export, parse_config
 from lightron_core.loading.tokenizer import Tokenizer
 from lightron_core.model.family import FAMILIES
 from lightron_core.testing.tiny import _model
@@ -42,6 +42,7 @@ _TEMPLATE = (
 )
 _CLIP = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "patch_size": 4}
 _CLIP |= {"model_type": "clip_vision_model", "num_hidden_layers": 2, "image_size": 8}
+COUNTS = [1, 0, 2, 0, 0, 0, 2, 0, 1]  # the second step has none
 
 
 def _kind(family):
@@ -195,3 +196,7 @@ def train_as_transformers(folder, family, steps, training):
         model.zero_grad()
         losses.append(loss.item())
     return losses, model.state_dict()
+
+
+def exported(config, name="out"):
+    return export(config.output_dir, config.output_dir.parent / name, "float64")

@@ -1,20 +1,19 @@
 """Training on pictures: against transformers, under each stack, and with the other features."""
 
 import json
-import random
 
 import pytest
 import torch
-import transformers
 from helpers import check_stack, console_of, losses, metrics, quick_only, stack, stored
 from peft import PeftModel
 from pictures import (
+    COUNTS,
     IMAGE,
     SEEING,
     config_for,
     conversations,
+    exported,
     load_model,
-    save_model,
     their_logprobs,
     train_as_transformers,
     whole_processor,
@@ -23,18 +22,12 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from lightron_core import Engine, LightronError, export
-from lightron_core.loading.source import resolve_model
 from lightron_core.testing import assert_equal_to_one_process, run_ranks, train
 from lightron_plugins.commands.plan.machines import PRESETS
 from lightron_plugins.commands.plan.planner import make_plan
 from lightron_plugins.families.pictures.tower import SharedTower
 
-COUNTS = [1, 0, 2, 0, 0, 0, 2, 0, 1]  # the second step has none
 SP = "tp: {size: 2, sequence_parallel: true}"
-
-
-def exported(config, name="out"):
-    return export(config.output_dir, config.output_dir.parent / name, "float64")
 
 
 def assert_trained_as_transformers(config, family, steps):
@@ -189,69 +182,6 @@ def test_adapters_on_all_three_parts_load_in_peft(tmp_path, family):
         torch.testing.assert_close(ours, theirs.detach(), rtol=0, atol=1e-6)
 
 
-def _for_objective(records, objective):
-    for number, record in enumerate(records):
-        question, answer = record.pop("messages")
-        if objective in ("dpo", "reward-model"):
-            other = answer | {"content": "no"}
-            yield record | {"prompt": [question], "chosen": [answer], "rejected": [other]}
-        else:
-            numbers = {
-                "kto": {"label": number % 2 == 0},
-                "policy-gradient": {"advantage": number - 3},
-            }
-            yield record | {"messages": [question, answer]} | numbers.get(objective, {})
-
-
-@pytest.mark.parametrize(
-    "objective", quick_only(["dpo", "distill", "kto", "reward-model", "policy-gradient"], 0)
-)
-def test_each_objective_trains_the_tower_alike_on_any_stack(tmp_path, objective):
-    records = list(_for_objective(conversations(tmp_path, COUNTS), objective))
-    teacher = objective == "distill" and {
-        "teacher": save_model(tmp_path / "teacher", "qwen3_vl", 1)
-    }
-    changes = {"objective": {objective: teacher or {}}, "optimizer": "muon"}
-    config = config_for(tmp_path, "qwen3_vl", records, "cp-ring 2, pp 2", **changes)
-    assert_equal_to_one_process(config, full=True)
-    train(config.changed(plugins=[]))
-    after = stored(config.output_dir)["weights/tower.visual.blocks.0.attn.qkv.bias"]
-    assert not after.equal(load_model(tmp_path / "start").model.visual.blocks[0].attn.qkv.bias)
-
-
-def test_muon_takes_a_towers_projections_and_sits_out_with_it(tmp_path):
-    config = config_for(
-        tmp_path, "gemma3", conversations(tmp_path, COUNTS), "tp 2", optimizer="muon"
-    )
-    assert_equal_to_one_process(config, full=True)
-    train(config, 2)
-    kept = [key for key in stored(config.output_dir) if key.startswith("optimizer/momentum/tower.")]
-    assert len(kept) == 4 and all(".self_attn." in key for key in kept)
-
-
-def test_both_answers_of_a_pair_see_its_pictures(tmp_path):
-    [record] = conversations(tmp_path, [2])
-    [pair] = _for_objective([dict(record)], "dpo")
-    changes = {"objective": "dpo", "dataset": {"image_folder": str(tmp_path)}}
-    with Engine(config_for(tmp_path, "gemma3", [pair], **changes)) as engine:
-        [ours] = engine.logprobs([pair])
-    model, processor = load_model(tmp_path / "start"), whole_processor(tmp_path / "start", "gemma3")
-    sides = (record | {"messages": pair["prompt"] + pair[side]} for side in ("chosen", "rejected"))
-    theirs = torch.cat([their_logprobs(model, processor, tmp_path, each) for each in sides])
-    torch.testing.assert_close(ours, theirs.detach(), rtol=0, atol=1e-8)
-
-
-def test_a_teacher_must_read_pictures_as_the_model_does(tmp_path):
-    objective = {"distill": {"teacher": save_model(tmp_path / "teacher", "gemma3")}}
-    config = config_for(tmp_path, "qwen3_vl", conversations(tmp_path, [1]), objective=objective)
-    with pytest.raises(LightronError, match="does not read pictures as the model does"):
-        Engine(config)
-    with Engine(config.changed(dataset={"name": None, "image_folder": str(tmp_path)})) as engine:
-        engine.forward_backward([{"input_ids": [1, 2, 3]}])
-        with pytest.raises(LightronError, match="does not read pictures as the model does"):
-            engine.forward_backward(conversations(tmp_path, [1]))
-
-
 @pytest.mark.parametrize("family", quick_only([*SEEING, "llava"], 4))
 def test_bf16_comes_near_fp64(tmp_path, family):
     lora = "lora: {targets: [q_proj], full: [norm]}, recompute, fsdp2 1"
@@ -328,46 +258,6 @@ def test_published_files_load_and_come_out_as_they_were(tmp_path, family):
     assert_trained_as_transformers(config, family, [records[n : n + 3] for n in (0, 3, 6)])
     shapes = {k: v.shape for k, v in load_file(tmp_path / "out" / "model.safetensors").items()}
     assert shapes == {key: each.shape for key, each in tensors.items()}
-
-
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("qwen3_vl", {}),
-        ("qwen3_vl", {"max_pixels": 4000, "min_pixels": 300}),
-        ("gemma4", {"max_soft_tokens": 140}),
-        ("mistral3", {"size": {"longest_edge": 50}}),
-        ("idefics3", {}),
-        ("idefics3", {"size": {"longest_edge": 29}}),
-        ("idefics3", {"do_resize": False}),
-        ("idefics3", {"do_image_splitting": False}),
-    ],
-)
-def test_a_size_alone_gives_the_tokens_that_transformers_processor_writes(
-    tmp_path, family, options
-):
-    config = config_for(tmp_path, family, [], model={"processor": options})
-    source, rng = resolve_model(config.model), random.Random(0)
-    ours, theirs = source.processor, whole_processor(tmp_path / "start", family)
-    theirs.image_processor = ours.theirs
-    for size in [(8, 8), (16, 9), *((rng.randint(6, 45), rng.randint(6, 45)) for _ in range(40))]:
-        (image := Image.new("RGB", size)).save(tmp_path / "a.png")
-        picture = ours.describe((tmp_path / "a.png").read_bytes(), "here")
-        made = theirs(images=[[image]], text=[theirs.image_token])["input_ids"][0]
-        assert ours.expanded(picture, theirs.tokenizer) == theirs.tokenizer.decode(made), size
-
-
-def test_an_export_has_the_processor_that_the_run_used(tmp_path):
-    options = {"processor": {"do_image_splitting": False, "max_image_size": {"longest_edge": 16}}}
-    train(
-        config := config_for(tmp_path, "idefics3", conversations(tmp_path, COUNTS), model=options)
-    )
-    processor = transformers.AutoProcessor.from_pretrained(exported(config))
-    assert processor.image_processor.do_image_splitting is False and processor.image_seq_len == 4
-    with pytest.raises(LightronError, match=r"model\.processor\.do_image_spliting: .*Did you mean"):
-        Engine(config.changed(model={"processor": {"do_image_spliting": False}}))
-    with pytest.raises(LightronError, match=r"different run.*\n.*model\.processor"):
-        Engine(config.changed(model={"processor": {"do_image_splitting": False, "resample": 0}}))
 
 
 def test_a_plugin_with_masks_of_its_own_is_refused_where_a_picture_sees_itself(tmp_path):
