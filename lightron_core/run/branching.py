@@ -24,7 +24,8 @@ from lightron_core.remote import is_url
 from lightron_core.run import identity
 from lightron_core.run.metrics import as_line, read_metrics
 from lightron_core.run.preflight import dry_run
-from lightron_core.run.resuming import check_same_run, hub_of_run, resolve_run_model
+from lightron_core.run.resuming import hub_of_run, resolve_run_model
+from lightron_core.run.same_run import check_same_run
 from lightron_core.run.second_model import resolve_second
 
 CONFIG = "config.yaml"

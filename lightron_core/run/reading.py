@@ -21,7 +21,7 @@ from lightron_core.run.capacity import check_batch, check_model
 from lightron_core.run.checks import check_ranks_agree
 from lightron_core.run.identity import of_data, of_method
 from lightron_core.run.models import RankModels, first_rank_first
-from lightron_core.run.resuming import BAD_RECORD
+from lightron_core.run.same_run import BAD_RECORD
 from lightron_core.run.world import World
 
 

@@ -22,7 +22,7 @@ from lightron_core.checkpoint.folder import CheckpointFolder, checkpoint_in
 from lightron_core.remote import as_path
 from lightron_core.run.branching import branch
 from lightron_core.run.identity import changes_since
-from lightron_core.run.resuming import _has_same_section
+from lightron_core.run.same_run import has_same_section
 from lightron_core.testing import tiny_config, train
 
 
@@ -229,6 +229,6 @@ def test_a_mixture_that_an_earlier_release_stored_is_the_same_section(tmp_path):
     stored = config.model_dump(mode="json")
     del stored["dataset"]["mixture"][0]["ignored_columns"]
     checkpoint = SimpleNamespace(manifest={"config": stored})
-    assert _has_same_section(checkpoint, config, "dataset")
+    assert has_same_section(checkpoint, config, "dataset")
     stored["dataset"]["mixture"][0]["weight"] = 2
-    assert not _has_same_section(checkpoint, config, "dataset")
+    assert not has_same_section(checkpoint, config, "dataset")
