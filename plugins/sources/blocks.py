@@ -19,7 +19,8 @@ from lightron_core.api.data import (
     Tokens,
 )
 from lightron_plugins.sources.columnar import count_row_groups, read_columnar
-from lightron_plugins.sources.readers import ReadOptions, read_file, read_json_records
+from lightron_plugins.sources.json_records import read_json_records
+from lightron_plugins.sources.readers import ReadOptions, read_file
 from lightron_plugins.sources.token_files import TokenFile
 
 _BLOCK = 512 << 10  # bytes of JSON lines in a shard
@@ -97,4 +98,4 @@ def _read_block(
         raise error_at(
             f"{place}:{line}", "this is not UTF-8 text. Save the file as UTF-8"
         ) from None
-    yield from read_json_records(place, io.StringIO(text, newline=None), reading)
+    yield from read_json_records(place, io.StringIO(text, newline=None))
