@@ -1,7 +1,6 @@
 """Versions, devices, the kernels that pass, and each axis's bandwidth."""
 
 import platform
-import time
 from collections import Counter
 from importlib.metadata import version
 
@@ -11,8 +10,7 @@ from lightron_core import Config, __version__, parse_config
 from lightron_core.api import counted, size_in_words
 from lightron_core.api.parallel import Group
 from lightron_core.api.tools import World, assemble, choose_kernels, resolve_model, with_precision
-
-_MESSAGE_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
+from lightron_plugins.commands.link_timing import MESSAGE_BYTES, best_seconds
 
 
 def stand_in_config() -> Config:
@@ -77,11 +75,6 @@ def _describe(device: torch.device) -> str:
 
 def _bytes_per_second(group: Group, device: torch.device) -> float:
     """What a rank sends in the best of a few sums, as `plan`'s machines give it."""
-    values = torch.zeros(_MESSAGE_BYTES[device.type] // 4, device=device)
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        group.all_reduce(values, "activation").wait()
-        values[0].item()  # a GPU's host waits only here
-        times.append(time.perf_counter() - start)
-    return 2 * values.nbytes * (group.size - 1) / group.size / min(times)
+    values = torch.zeros(MESSAGE_BYTES[device.type] // 4, device=device)
+    seconds = best_seconds(lambda: group.all_reduce(values, "activation").wait(), values)
+    return 2 * values.nbytes * (group.size - 1) / group.size / seconds

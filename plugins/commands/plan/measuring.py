@@ -1,7 +1,6 @@
 """The machine that the ranks are on, as `plan` describes one."""
 
 import platform
-import time
 from collections.abc import Callable
 from statistics import median_low
 
@@ -9,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from lightron_core.api.tools import World, host_memory, peak_flops
+from lightron_plugins.commands.link_timing import MESSAGE_BYTES, best_seconds
 from lightron_plugins.commands.plan.machines import Machine
 
-_MESSAGE_BYTES = {"cpu": 8 << 20, "cuda": 256 << 20}
 _CPU_EFFICIENCY = 0.7
 _BYTES_OF_A_PROCESS = 512 << 20  # Python and the libraries
 
@@ -27,18 +26,12 @@ def measure_machine(world: World, device: torch.device, dtype: torch.dtype) -> M
     nodes = world.gather(world.node)
     neighbours = [rank for rank, node in enumerate(nodes) if node == world.node]
     devices = min(world.gather(len(neighbours)))
-    message = torch.zeros(_MESSAGE_BYTES[device.type], dtype=torch.uint8, device=device)
+    message = torch.zeros(MESSAGE_BYTES[device.type], dtype=torch.uint8, device=device)
     arriving = torch.empty_like(message)
 
     def rate(move: Callable[[], object]) -> float:
-        """In GB/s, of the best of a few tries."""
-        times = []
-        for _ in range(4):
-            started = time.perf_counter()
-            move()
-            arriving[0].item()  # a GPU's host waits only here
-            times.append(time.perf_counter() - started)
-        return message.nbytes / min(times) / 1e9
+        """In GB/s."""
+        return message.nbytes / best_seconds(move, arriving) / 1e9
 
     def round_a_ring(ring: list[int], distance: int) -> None:
         at = ring.index(world.rank)
