@@ -24,6 +24,7 @@ from lightron_core.engine.messages import read_header
 from lightron_core.engine.stack import Stack, changes_model, hooks_of
 from lightron_core.engine.trainer import Trainer, declare_layout
 from lightron_core.kinds import KINDS
+from lightron_core.loading.build import PRECISIONS
 from lightron_core.loading.hub import Hub
 from lightron_core.loading.settings import position_limit
 from lightron_core.loading.source import ModelSource, resolve_model
@@ -50,6 +51,7 @@ from lightron_core.textfile import as_json
 __all__ = [
     "GPU_TFLOPS",
     "KINDS",
+    "PRECISIONS",
     "Checkpoint",
     "CheckpointFolder",
     "CheckpointWeights",

@@ -15,7 +15,7 @@ from lightron_core.model.decoder import Decoder
 from lightron_core.model.family import FAMILIES, Family
 from lightron_core.model.spec import Unsupported
 
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 
 
 def build_model(
@@ -23,7 +23,7 @@ def build_model(
 ) -> tuple[Model, list[str]]:
     """The model, and warnings about what it will not do."""
     default = torch.bfloat16 if gpu.has_bf16(device) else torch.float32
-    dtype = _DTYPES.get(training.precision, default)
+    dtype = PRECISIONS.get(training.precision, default)
     warnings = []
     model: Model | None = None
     reason = f"Lightron has no family for {source.config.model_type}."

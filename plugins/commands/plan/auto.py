@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 import yaml
 from pydantic import PositiveFloat, PositiveInt
 
@@ -17,6 +16,7 @@ from lightron_core.api import LightronError, Options, counted, size_in_words
 from lightron_core.api.family import Decoder
 from lightron_core.api.parallel import Context, Layout, Plugin, hookimpl
 from lightron_core.api.tools import (
+    PRECISIONS,
     PluginChoice,
     World,
     dry_run,
@@ -29,7 +29,6 @@ from lightron_plugins.commands.plan.measuring import device_name, measure_machin
 from lightron_plugins.commands.plan.planner import make_plan
 from lightron_plugins.commands.plan.search import AUTO, SEARCHED, around_the_searched, search
 
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
 _NOISE = 4  # links whose measured rates are within this factor are taken to be the same
 _MOST_ROWS = 8
 
@@ -88,7 +87,7 @@ class Auto(Plugin):
         self._check(config)
         device = world.connect(config.training.device)
         precision = with_precision(world, config, device, {}).training.precision
-        machine = measure_machine(world, device, _DTYPES[precision])
+        machine = measure_machine(world, device, PRECISIONS[precision])
         memory = min(machine.memory_gib, self.options.memory_gib or math.inf)
         machine = machine.model_copy(update={"memory_gib": memory})
         name = world.gather(device_name(device))[0]
