@@ -159,8 +159,8 @@ def _edit(
     checkpoint: Checkpoint, earlier: Sequence[Checkpoint], trusted: Sequence[str], export: Export
 ) -> None:
     """The mean comes last, since merging adapters is not linear in them."""
-    parts = [_gather(each, adapter_only=False) for each in (checkpoint, *earlier) if earlier]
-    for each in (export, *parts):
+    parts = [export, *(_gather(each, adapter_only=False) for each in earlier)]
+    for each in parts:
         for plugin in Stack(plugins_of(checkpoint, trusted)).plugins:
             plugin.edit_export(each)
     if earlier:
