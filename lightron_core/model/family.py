@@ -48,7 +48,7 @@ class Family(Component):
     def token_inputs(self) -> Mapping[str, Any]:
         """The keys of its config by which `prepare` makes further inputs of the token ids.
 
-        An export keeps them whatever the tokenizer, and a teacher's must be the model's.
+        An export keeps them whatever the tokenizer. A teacher and a resume must have the same.
         """
         return {}
 

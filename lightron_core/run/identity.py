@@ -30,8 +30,10 @@ def _meant(values: Any) -> Any:
 
 
 def of_model(weights: FirstWeights) -> Identity:
+    family = weights.source.family
     model = {
         "config": _meant(weights.source.config.to_dict()),
+        "token_inputs": dict(family.token_inputs()) if family else {},
         "first_weights": weights.fingerprint(),
         "router_bias_rate": weights.source.options.router_bias_rate,
         "processor": (weights.source.has_tower and weights.source.options.processor) or None,
@@ -86,6 +88,8 @@ def changes_since(manifest: dict[str, Any], now: Identity) -> dict[str, tuple[An
     teachers = _comparable(stored["teacher_config"], now["teacher_config"])
     for side, config, teacher in zip((stored, now), configs, teachers, strict=True):
         side |= {"model": side["model"] | {"config": config}, "teacher_config": teacher}
+    inputs = stored["model"].setdefault("token_inputs", {})
+    now["model"]["token_inputs"] = _known_to(inputs, now["model"]["token_inputs"])
     plugins = now["plugins"].items()
     now["plugins"] = {name: _known_to(stored["plugins"].get(name), own) for name, own in plugins}
     return {path: (old, new) for path, old, new in differences(stored, now)}

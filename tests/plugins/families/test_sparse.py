@@ -216,6 +216,15 @@ def test_n_grams_keep_their_end_of_text_in_an_export_and_a_teacher_needs_the_sam
         train(tiny_config(tmp_path / "student", [], "llama", objective=objective, **sizes))
 
 
+@pytest.mark.long
+def test_a_resume_refuses_another_end_of_text_for_n_grams(tmp_path):
+    train(config := tiny_config(tmp_path, [], "qwen4_moe_text", training={"total_steps": 1}))
+    longer = config.changed(training={"total_steps": 2})
+    with pytest.raises(LightronError, match="eos_token_id: was 2, is now 3"):
+        train(longer.changed(model={"config": config.model.config | {"eos_token_id": 3}}))
+    train(longer)
+
+
 @pytest.mark.slow
 def test_the_table_that_routes_by_token_grows_with_the_vocabulary(tmp_path):
     train(first := tiny_config(tmp_path / "a", [], "deepseek_v4"))
