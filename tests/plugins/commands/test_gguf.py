@@ -147,6 +147,15 @@ def test_llama_cpp_computes_what_each_family_does(tmp_path, lightron, family, ch
         assert_answers_alike(post, answer)
 
 
+@pytest.mark.long
+def test_a_model_with_a_draft_is_written_without_it(tmp_path, lightron):
+    run_dir, answer = tiny_run(tmp_path, "qwen3_5_text", HYBRID, "mtp")
+    shown = lightron("export", run_dir, "out", "--format", "gguf", "--dtype", "f32")
+    assert "without its drafts" in " ".join(shown.split())
+    with llama_server(tmp_path / "out/model.gguf") as post:
+        assert_answers_alike(post, answer)
+
+
 @pytest.mark.long_after_first
 @pytest.mark.parametrize("dtype", ["f16", "bfloat16", "Q8_0"])
 def test_each_dtype_keeps_the_values_and_a_router_in_fp32(tmp_path, lightron, dtype):
