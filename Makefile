@@ -76,8 +76,10 @@ $(CUDA_VENV)/.installed:
 	touch $@
 
 # The programs that read GGUF exports. Without them those tests skip, except in CI.
-.llama:
-	micromamba create -y -q -p ./.llama -c conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
+# In one environment with llama.cpp, Ollama would load its ggml library and crash.
+.llama: .llama/llama.cpp .llama/ollama
+.llama/%:
+	micromamba create -y -q -p ./$@ -c conda-forge '$*=*=cpu*'
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

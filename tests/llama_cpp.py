@@ -13,7 +13,8 @@ from helpers import ROOT, started, wait_for
 
 def program(name):
     """Without it the test is skipped, but not in CI."""
-    if path := shutil.which(name, path=f"{ROOT}/.llama/bin:{os.environ['PATH']}"):
+    folders = [*map(str, ROOT.glob(".llama/*/bin")), os.environ["PATH"]]
+    if path := shutil.which(name, path=":".join(folders)):
         return path
     assert not os.environ.get("CI"), f"{name} is not installed"
     return pytest.skip(f"needs {name}; `make .llama` installs it")

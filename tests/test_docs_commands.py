@@ -54,7 +54,7 @@ def test_commands_in_bash_blocks_parse(page):
 
 
 RUN_ELSEWHERE = {
-    r"make |\.venv/bin/python -m pytest|benchmarks/offline.sh|micromamba ": "Makefile",
+    r"make |\.venv/bin/python -m pytest|benchmarks/offline.sh": "Makefile",
     "pip install": "tests/test_example_packages.py",
     r"lightron train .*allgather-cp": "tests/test_example_packages.py",
     "llama-server|ollama create": "tests/plugins/commands/test_gguf.py",
