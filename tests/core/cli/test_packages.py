@@ -31,7 +31,12 @@ EXAMPLES = {
     "compress": {},
     "diloco": {"size": 2, "every": 2},
 }
-REFUSED_WITH = {"allgather-cp": ["cp-ring"], "zero1": ["fsdp2"], "compress": [], "diloco": []}
+REFUSED_WITH = {
+    "allgather-cp": ["cp-ring", "mtp"],
+    "zero1": ["fsdp2"],
+    "compress": [],
+    "diloco": [],
+}
 OTHER_KINDS = [
     (check_family, "exaone4"),
     (check_objective, "label-smoothing"),
