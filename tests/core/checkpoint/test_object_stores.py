@@ -192,7 +192,9 @@ def test_soak_a_campaign_survives_fifty_kills_and_an_outage(tmp_path, monkeypatc
             checkpoint={"interval": 1},
         )
         rng, mid_upload, outage = random.Random(0), 0, []
-        for kill in range(50):
+        for kill in range(150):
+            if kill >= 50 and steps()[0] > 40:  # a slow machine needs more to get past the phase
+                break
             delay = 10**3 if kill == 25 else rng.uniform(0, 2)
             if kill == 25:
                 threading.Thread(
