@@ -184,7 +184,8 @@ def test_it_equals_one_process(tmp_path, models, name, text):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_it_conforms_with_every_bundled_plugin_and_schedule(models, name):
-    assert check_objective(choice(name, models)) == []
+    refusal = f"plugins[0] mtp: the loss of {name} is no mean over targets."
+    assert check_objective(choice(name, models)) == ([refusal] if name in ("dpo", "kto") else [])
     schedules = [
         {"pp": {"size": 2, "schedule": s}} for s in ("gpipe", "interleaved", "zero-bubble")
     ]

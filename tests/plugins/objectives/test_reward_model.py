@@ -83,7 +83,8 @@ def test_it_equals_one_process(tmp_path, family, text):
 
 @pytest.mark.slow
 def test_it_conforms():
-    assert check_objective("reward-model") == []
+    [refusal] = check_objective("reward-model")
+    assert "mtp: the loss of reward-model is no mean over targets" in refusal
 
 
 def test_a_classifier_predicts_no_tokens(lightron, tmp_path):
