@@ -188,9 +188,10 @@ class Trainer(ReleasedTrainer, Generic[ModelT]):
         batch = collate([row], self.ctx.mesh.layout.length_multiple, self.model.extra_fields)
         batch.places.sampling = sampling
         self.model.prepare(batch)
+        batch.places.sampling = None  # a plugin may send the batch, and states stay on their rank
         self._shard_uncut(ctx=self.ctx, batch=batch)
         batch.move_to(self.ctx.device)
-        batch.places.sampling = sampling  # again, since a plugin may have replaced the places
+        batch.places.sampling = sampling
         step = Step(self.ctx, self.model, 0, [batch], 0, 0, False, time.perf_counter())
         with self.model.predicting(receive):
             self.compute(step)
