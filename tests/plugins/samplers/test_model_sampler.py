@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import OWN_FAMILIES, quick_only, save_reference, stack
@@ -9,7 +10,7 @@ from small_models import values_of
 
 from lightron_core import Engine, LightronError
 from lightron_core.api.sampling import SAMPLERS, Query, SamplingOptions
-from lightron_core.api.tools import PluginChoice, default_ranks
+from lightron_core.api.tools import PluginChoice, default_ranks, target_logprobs
 from lightron_core.testing import check_sampler, make_trainer, run_ranks, tiny_config
 from lightron_plugins.samplers.drawing import draw
 
@@ -25,13 +26,24 @@ def examples_of(prompts, groups):
     ]
 
 
+def first_inputs(example, count):
+    ids, labels = (np.array(example[key][: count + 1]) for key in ("input_ids", "labels"))
+    return {"input_ids": ids[:-1], "targets": labels[1:], "positions": np.arange(len(ids) - 1)}
+
+
 def sampled_after_an_update(world, config):
     """The answers, and the log-probabilities that the trainer gives them."""
     with Engine(config, world) as engine:
         engine.forward_backward(examples_of(PROMPTS, engine.sample(PROMPTS, 2)))
         engine.update()
         groups = engine.sample(PROMPTS, **HOW)
-        own = engine.logprobs(examples_of(PROMPTS, groups), temperature=HOW["temperature"])
+        examples = examples_of(PROMPTS, groups)
+        own = engine.logprobs(examples, temperature=HOW["temperature"])
+        # What was drawn before LongRoPE's switch is scored in a document that ends there.
+        for border in getattr(engine.trainer.model, "length_borders", ()):
+            rows = [first_inputs(example, border) for example in examples]
+            early = target_logprobs(engine.trainer, world, rows, HOW["temperature"])
+            own = [torch.cat([a, b[len(a) :]]) for a, b in zip(early, own, strict=True)]
     return [answer for group in groups for answer in group], [each.tolist() for each in own]
 
 
