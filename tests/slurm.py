@@ -19,6 +19,8 @@ _CONFIG = """\
 ClusterName=loopback
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
+# A job's port follows from its id, so clusters that run side by side must not share ids.
+FirstJobId={ports[0]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={folder}/munge.socket,cred_expire=5

@@ -98,6 +98,7 @@ def test_a_job_is_queued_again_only_while_that_can_help(tmp_path, plugin, state,
         job = submitted(nodes, config, "--max-restarts", 1)
         wait_for(lambda: nodes.job(job)["JobState"] in ("FAILED", "COMPLETED"))
         assert (nodes.job(job)["JobState"], nodes.job(job)["Restarts"]) == (state, restarts)
+    assert "mesh  " in log_of(config, job)  # the ranks have met, so the fault is the planted one
 
 
 def test_the_script_asks_for_the_partitions_gpus(tmp_path, lightron, monkeypatch):
