@@ -39,7 +39,8 @@ class CountsGraphs(Plugin):
     ],
 )
 def test_it_composes(tmp_path, text, family):
-    assert_equal_to_one_process(tiny_config(tmp_path, stack(text), family))
+    patient = {"hang_timeout": 900}  # a stage waits while the one before it compiles
+    assert_equal_to_one_process(tiny_config(tmp_path, stack(text), family, training=patient))
 
 
 @pytest.mark.long
