@@ -323,7 +323,9 @@ def test_soak_fifty_kills_end_with_the_unbroken_runs_losses(tmp_path):
         tmp_path, stack("tp 2, shm, fsdp2 2"), model_config={"attention_dropout": 0.1}, **changes
     )
     rng, mid_save = random.Random(0), 0
-    for _ in range(50):
+    for kills in range(200):  # a slow machine needs more than fifty to get far enough
+        if kills >= 50 and len(metrics(config)) > 20:
+            break
         with pytest.raises(RankFailure, match="SIGKILL"):
             run_ranks(train_until_killed, 4, config, rng.randrange(4), rng.uniform(0, 2))
         mid_save += any(name.startswith(".unfinished") for name in checkpoints(config))
