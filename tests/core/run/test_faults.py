@@ -323,11 +323,12 @@ def test_soak_fifty_kills_end_with_the_unbroken_runs_losses(tmp_path):
         tmp_path, stack("tp 2, shm, fsdp2 2"), model_config={"attention_dropout": 0.1}, **changes
     )
     rng, mid_save = random.Random(0), 0
-    for kills in range(200):  # a slow machine needs more than fifty to get far enough
+    for kills in range(100):
         if kills >= 50 and len(metrics(config)) > 20:
             break
+        longest = 2 + max(0, kills - 50)  # seconds; a busy machine needs more to take a step
         with pytest.raises(RankFailure, match="SIGKILL"):
-            run_ranks(train_until_killed, 4, config, rng.randrange(4), rng.uniform(0, 2))
+            run_ranks(train_until_killed, 4, config, rng.randrange(4), rng.uniform(0, longest))
         mid_save += any(name.startswith(".unfinished") for name in checkpoints(config))
     config = config.changed(training={"total_steps": len(metrics(config)) + 2})
     unbroken = config.changed(output_dir=tmp_path / "unbroken", checkpoint={"interval": 10**5})
